@@ -1,0 +1,245 @@
+"""What an engine is given and what it reports.
+
+Imports no torch, so that the rest of the server can use these values, and all of them pickle,
+so that an engine can live in a child process.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal, Protocol
+
+Speed = Literal["exact", "tuned"]
+Dtype = Literal["auto", "float32", "float16", "bfloat16"]
+Offload = Literal["none", "model", "sequential"]
+
+SAMPLERS = ("euler", "euler_a", "dpmpp_2m", "dpmpp_2m_karras", "unipc", "ddim", "heun", "lcm")
+
+
+class ModelError(Exception):
+    """A model cannot be read or placed. The message tells the operator why, and what to do."""
+
+
+class DeviceError(Exception):
+    """The device is missing, or is broken beyond what this process can repair."""
+
+
+@dataclass(frozen=True, slots=True)
+class EngineOptions:
+    device: str  # "cpu", "mps" or "cuda:N"
+    speed: Speed = "tuned"
+    threads: int | None = None  # for CPU kernels; None leaves torch's choice
+    host_memory_bytes: int | None = None  # for models that are off the device; None is unbounded
+    checkpoint_seconds: float = 2.0  # a job reports its log after this much unlogged work
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSource:
+    source: str  # a hub id, a diffusers folder, a .safetensors file, or "demo"
+    revision: str | None = None
+    variant: str | None = None
+    config: str | None = None  # for a single file: a hub id or folder with its configs
+    dtype: Dtype = "auto"
+    offload: Offload = "none"
+    safety_checker: bool = True
+    allow_pickle: bool = False
+    trust_remote_code: bool = False
+    loras: Mapping[str, str] = field(default_factory=dict)  # name to source
+    controlnets: Mapping[str, str] = field(default_factory=dict)
+
+
+class Mode(Enum):
+    TEXT_TO_IMAGE = "text-to-image"
+    IMAGE_TO_IMAGE = "image-to-image"
+    INPAINTING = "inpainting"
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    """What a model can do, and its own defaults."""
+
+    width: int
+    height: int
+    steps: int
+    guidance: float | None  # None: it has no guidance control
+    sampler: str  # "" where `samplers` is empty, and its own sampler is used
+    samplers: tuple[str, ...]
+    size_multiple: int
+    max_pixels: int
+    max_steps: int
+    size_bytes: int  # of device memory, once placed
+    takes_negative_prompt: bool = True
+    guidance_doubles_rows: bool = True  # above a guidance of 1
+    exclusive: bool = False  # one job at a time, with no batching or preemption
+    modes: frozenset[Mode] = frozenset({Mode.TEXT_TO_IMAGE})
+    control_modes: frozenset[Mode] = frozenset()  # the modes that can take ControlNets
+    max_side: int | None = None  # where position embeddings bound each side
+    sampler_max_steps: Mapping[str, int] = field(default_factory=dict)  # those below max_steps
+
+
+@dataclass(frozen=True, slots=True)
+class Pixels:
+    """Eight bits a channel, row by row."""
+
+    width: int
+    height: int
+    data: bytes = field(repr=False)
+    mode: Literal["RGB", "L"] = "RGB"
+
+
+@dataclass(frozen=True, slots=True)
+class Control:
+    name: str
+    image: Pixels
+    scale: float
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """A validated job. Input images already have its size."""
+
+    id: str
+    model: str  # the key given to Engine.read
+    prompt: str = field(repr=False)
+    width: int
+    height: int
+    steps: int
+    seed: int  # image i is drawn from seed + i
+    sampler: str = ""
+    guidance: float | None = None
+    negative_prompt: str | None = field(default=None, repr=False)
+    image_count: int = 1
+    preview_every: int = 0
+    init_image: Pixels | None = None
+    mask: Pixels | None = None  # mode "L"; white is repainted
+    strength: float | None = None
+    loras: tuple[tuple[str, float], ...] = ()
+    controls: tuple[Control, ...] = ()
+    log: tuple[bytes, ...] = field(default=(), repr=False)  # earlier Checkpoint.data, by index
+
+
+class Stage(Enum):
+    ENCODE = auto()  # everything before the first pass
+    REPLAY = auto()  # answering passes from the log
+    PASS = auto()
+    DECODE = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Worked:
+    """One stretch of device time, and the rows that each job had in it."""
+
+    stage: Stage
+    rows: Mapping[str, int]
+    seconds: float
+    passes: int = 0  # that each of these jobs advanced: 1 for a pass, more for a replay
+
+
+@dataclass(frozen=True, slots=True)
+class Stepped:
+    """Sent with step 0 when denoising begins, then after every sampler step."""
+
+    job: str
+    step: int
+    total_steps: int
+
+
+@dataclass(frozen=True, slots=True)
+class Previewed:
+    job: str
+    step: int
+    images: tuple[Pixels, ...]  # at most 256 pixels a side
+
+
+@dataclass(frozen=True, slots=True)
+class Warned:
+    job: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """A segment of a job's step log. It replaces any stored segments from `index` on."""
+
+    job: str
+    index: int
+    data: bytes = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class RanOutOfMemory:
+    """These jobs did not fit together. The engine has recovered, and goes on in smaller parts."""
+
+    stage: Stage
+    jobs: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    job: str
+    images: tuple[Pixels, ...]
+    filtered: tuple[bool, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    job: str
+    reason: Literal["OUT_OF_MEMORY", "INVALID_OUTPUT", "MODEL_UNAVAILABLE", "INTERNAL"]
+    message: str
+
+
+Report = Worked | Stepped | Previewed | Warned | Checkpoint | RanOutOfMemory | Finished | Failed
+
+
+@dataclass(frozen=True, slots=True)
+class WarmUp:
+    """Warm times of one image at the model's default size and guidance."""
+
+    rows: int
+    encode_seconds: float
+    pass_seconds: float
+    decode_seconds: float
+
+
+class Engine(Protocol):
+    """Runs jobs on one device. Built and called on the executor's thread, `read` aside.
+
+    A job's own trouble is reported as Failed. An exception that escapes, other than ModelError,
+    means that the engine is lost.
+    """
+
+    @property
+    def memory_bytes(self) -> int:
+        """All the memory of the device."""
+
+    def read(self, key: str, source: ModelSource) -> ModelInfo:
+        """Bring a model into host memory, if it is not held. Runs beside jobs, on another thread."""
+
+    def place(self, key: str) -> WarmUp:
+        """Move a model that was read onto the device, warming it up the first time."""
+
+    def evict(self, key: str) -> None:
+        """Move a model to host memory, where the least recently used ones give way."""
+
+    def forget(self, key: str) -> None:
+        """Free a model for good."""
+
+    def add(self, task: Task) -> None:
+        """Take a job, and do no work on it yet."""
+
+    def set_preview_every(self, job: str, steps: int) -> None:
+        """Ignores a job that has ended."""
+
+    def drop(self, job: str) -> None:
+        """Abandon a job and free what it holds. Ignores a job that has ended."""
+
+    def advance(self, jobs: Sequence[str]) -> list[Report]:
+        """Do one short piece of work for these jobs; the others stay parked.
+
+        A piece is one job's encode, replay or decode, or one pass of all that wait for one (several
+        passes, if they turn out not to fit together). Finished and Failed are a job's last report,
+        and follow its last Worked.
+        """
+
+    def checkpoint(self) -> list[Checkpoint]:
+        """Report every job's unlogged work now."""
