@@ -1,0 +1,3 @@
+from denoised._cli import main
+
+main()

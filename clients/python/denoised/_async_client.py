@@ -1,0 +1,219 @@
+import uuid
+from collections.abc import AsyncGenerator, Callable, Iterable
+from functools import partial
+
+from google.protobuf.empty_pb2 import Empty
+from typing_extensions import Self, Unpack
+
+from denoised import _decode
+from denoised._chunks import ImageJoiner
+from denoised._connection import Backoff, Connection
+from denoised._endpoint import Endpoint, Pem, resolve_endpoint
+from denoised._spec import JobOptions, encode_spec, encode_update, has_images, naming
+from denoised._stream import AsyncJobStream
+from denoised._transport import AsyncTransport, Transport
+from denoised._values import Estimate, Image, Job, JobState, Model
+from denoised.errors import UnavailableError
+from denoised.v1 import admin_pb2
+from denoised.v1 import images_pb2 as pb
+
+DEFAULT_RETRY_FOR = 120.0
+_WIRE_STATES = {str(state): number for number, state in _decode.STATES.items()}
+
+
+class AsyncClient:
+    """A denoised server, for asyncio. It connects on first use; share one between tasks.
+
+    Args:
+        url: HOST:PORT, or grpcs://HOST:PORT for TLS. Defaults to DENOISED_URL, else
+            127.0.0.1:50051.
+        api_key: Defaults to DENOISED_API_KEY.
+        ca_cert: The authority that signed the server's certificate, as a path or PEM. Defaults
+            to DENOISED_CA_CERT, else the public authorities.
+        client_cert: For mutual TLS. Defaults to DENOISED_CLIENT_CERT.
+        client_key: For mutual TLS. Defaults to DENOISED_CLIENT_KEY.
+        retry_for: For how many seconds to retry through an outage; 0 never retries.
+    """
+
+    _make_transport: Callable[[Endpoint], Transport] = AsyncTransport
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        api_key: str | None = None,
+        ca_cert: Pem | None = None,
+        client_cert: Pem | None = None,
+        client_key: Pem | None = None,
+        retry_for: float = DEFAULT_RETRY_FOR,
+    ) -> None:
+        endpoint = resolve_endpoint(url, api_key, ca_cert, client_cert, client_key)
+        self._connection = Connection(endpoint, self._make_transport(endpoint), retry_for)
+
+    async def generate(
+        self, prompt: str, *, timeout: float | None = None, **options: Unpack[JobOptions]
+    ) -> Job:
+        """Runs a job and returns it with its images, or raises its `JobError`.
+
+        An interruption, or `timeout` seconds passing, cancels the job unless it is detached.
+        """
+        return await self.stream(prompt, timeout=timeout, **options).result()
+
+    def stream(
+        self, prompt: str, *, timeout: float | None = None, **options: Unpack[JobOptions]
+    ) -> AsyncJobStream:
+        """Runs a job and yields its events. Leaving cancels the job unless it is detached."""
+
+        async def request() -> pb.GenerateRequest:
+            spec = await self._spec(prompt, options)
+            return pb.GenerateRequest(spec=_with_key(spec) if spec.detach else spec)
+
+        return AsyncJobStream(self, self._connection, request, timeout)
+
+    async def submit(self, prompt: str, **options: Unpack[JobOptions]) -> Job:
+        """Returns once the job is stored. It then runs with nobody connected."""
+        request = pb.SubmitJobRequest(spec=_with_key(await self._spec(prompt, options)))
+        return _decode.job(await self._connection.call("ImageService/SubmitJob", request, pb.Job))
+
+    async def estimate(self, prompt: str, **options: Unpack[JobOptions]) -> Estimate:
+        """Validates a spec and predicts its times, without queueing it."""
+        request = pb.EstimateJobRequest(spec=await self._spec(prompt, options))
+        reply = await self._connection.call("ImageService/EstimateJob", request, pb.Estimate)
+        return _decode.estimate(reply)
+
+    async def wait(self, job_id: str, *, timeout: float | None = None) -> Job:
+        """Returns the job with its images once it has ended, or raises its `JobError`."""
+        return await self.watch(job_id, timeout=timeout).result()
+
+    def watch(
+        self, job_id: str, *, omit_images: bool = False, timeout: float | None = None
+    ) -> AsyncJobStream:
+        """Yields the events of an existing job. Leaving never cancels it."""
+
+        async def request() -> pb.WatchJobRequest:
+            return pb.WatchJobRequest(job_id=job_id, omit_images=omit_images)
+
+        return AsyncJobStream(self, self._connection, request, timeout)
+
+    async def get_job(self, job_id: str) -> Job:
+        """The job as it is now. Its images are described but not downloaded."""
+        request = pb.GetJobRequest(job_id=job_id)
+        return _decode.job(await self._connection.call("ImageService/GetJob", request, pb.Job))
+
+    async def update_job(
+        self, job_id: str, *, priority: str | None = None, preview_every: int | None = None
+    ) -> Job:
+        """Changes a job's priority or how often it sends previews."""
+        request = pb.UpdateJobRequest(job_id=job_id, update=encode_update(priority, preview_every))
+        return _decode.job(await self._connection.call("ImageService/UpdateJob", request, pb.Job))
+
+    async def cancel_job(self, job_id: str) -> Job:
+        """Cancels a job. One that has already ended is returned unchanged."""
+        request = pb.CancelJobRequest(job_id=job_id)
+        return _decode.job(await self._connection.call("ImageService/CancelJob", request, pb.Job))
+
+    async def delete_job(self, job_id: str) -> None:
+        """Cancels a job if needed, then erases it with its prompt and images."""
+        request = pb.DeleteJobRequest(job_id=job_id)
+        await self._connection.call("ImageService/DeleteJob", request, Empty, repeatable=False)
+
+    async def list_jobs(
+        self,
+        *,
+        states: Iterable[JobState | str] = (),
+        user: str | None = None,
+        page_size: int | None = None,
+    ) -> AsyncGenerator[Job, None]:
+        """Yields jobs, newest first, fetching each page when it is needed."""
+        with naming("page_size"):
+            request = pb.ListJobsRequest(page_size=page_size)
+        with naming("states"):
+            request.states.extend(map(_wire_state, [states] if isinstance(states, str) else states))
+        request.user = user or ""
+        while True:
+            page = await self._connection.call(
+                "ImageService/ListJobs", request, pb.ListJobsResponse
+            )
+            for job in page.jobs:
+                yield _decode.job(job)
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    async def read_image(self, job_id: str, index: int = 0) -> Image:
+        """Downloads one image of a job that has succeeded."""
+        with naming("index"):
+            request = pb.ReadImageRequest(job_id=job_id, image_index=index)
+        backoff = Backoff(self._connection)
+        while True:
+            try:
+                return await self._download(request)
+            except UnavailableError as error:
+                await backoff.wait_or_raise(error)
+
+    async def list_models(self) -> list[Model]:
+        """The models that take jobs."""
+        reply = await self._connection.call(
+            "ImageService/ListModels", pb.ListModelsRequest(), pb.ListModelsResponse
+        )
+        return [_decode.model(model) for model in reply.models]
+
+    async def load_model(self, name: str) -> Model:
+        """Loads a model that the server's settings name. Returns once it takes jobs."""
+        request = admin_pb2.LoadModelRequest(name=name)
+        reply = await self._connection.call(
+            "AdminService/LoadModel", request, pb.Model, timeout=None
+        )
+        return _decode.model(reply)
+
+    async def reload_model(self, name: str) -> Model:
+        """Warms a new version of a model up beside the old one, then switches."""
+        request = admin_pb2.ReloadModelRequest(name=name)
+        reply = await self._connection.call(
+            "AdminService/ReloadModel", request, pb.Model, repeatable=False, timeout=None
+        )
+        return _decode.model(reply)
+
+    async def unload_model(self, name: str) -> None:
+        """Stops serving a model. Its started jobs finish, and its queued ones fail."""
+        request = admin_pb2.UnloadModelRequest(name=name)
+        await self._connection.call(
+            "AdminService/UnloadModel", request, Empty, repeatable=False, timeout=None
+        )
+
+    async def close(self) -> None:
+        """Closes the connection, which cancels the jobs that are attached to it."""
+        await self._connection.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _spec(self, prompt: str, options: JobOptions) -> pb.JobSpec:
+        encode = partial(encode_spec, prompt, options)
+        # Reading and compressing images would stall the event loop.
+        return await self._connection.transport.offload(encode) if has_images(options) else encode()
+
+    async def _download(self, request: pb.ReadImageRequest) -> Image:
+        joiner = ImageJoiner()
+        replies = self._connection.stream("ImageService/ReadImage", request)
+        try:
+            while True:
+                if image := joiner.add(await self._connection.read(replies, pb.ImageChunk)):
+                    return image
+        finally:
+            replies.cancel()
+
+
+def _with_key(spec: pb.JobSpec) -> pb.JobSpec:
+    # So that a retry after a lost answer finds the first job instead of making another.
+    spec.idempotency_key = spec.idempotency_key or uuid.uuid4().hex
+    return spec
+
+
+def _wire_state(state: JobState | str) -> pb.JobState:
+    if state.lower() not in _WIRE_STATES:
+        raise ValueError(f"'{state}' is not one of {', '.join(_WIRE_STATES)}")
+    return _WIRE_STATES[state.lower()]

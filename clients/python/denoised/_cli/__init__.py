@@ -1,0 +1,66 @@
+"""The `denoised` command."""
+
+import sys
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from typing import NoReturn
+
+import typer
+
+from denoised._cli import generate, jobs, models
+from denoised._cli.terminal import fail
+
+_TAKES_ANYTHING = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+
+def main() -> NoReturn:
+    try:
+        status = build_app()(sys.argv[1:] or ["--help"], "denoised", standalone_mode=False)
+    except KeyboardInterrupt:
+        status = 130
+    except Exception as error:
+        # A usage error. Its class depends on whether this Typer has its own copy of Click.
+        if not hasattr(error, "format_message"):
+            raise
+        fail(error.format_message(), status=2)
+    sys.exit(status)
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Make images with diffusers models, over gRPC.",
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help", "-h"]},
+    )
+    _add_installed_commands(app)
+    app.command()(generate.generate)
+    app.command()(generate.submit)
+    app.command()(generate.estimate)
+    app.add_typer(jobs.app, name="jobs")
+    app.add_typer(models.app, name="models")
+    return app
+
+
+def _add_installed_commands(app: typer.Typer) -> None:
+    installed = entry_points(group="denoised.commands")
+    missing = {}
+    if "serve" not in installed.names:
+        missing["serve"] = (
+            "only the client is installed; for the server, uninstall denoised-client "
+            "and install the distribution `denoised`, which includes the client"
+        )
+    for entry in installed:
+        try:
+            app.command(entry.name)(entry.load())
+        except ImportError as error:
+            missing[entry.name] = f"`{entry.name}` is not fully installed ({error}); reinstall it"
+    for name, why in missing.items():
+        app.command(name, help="Not installed.", context_settings=_TAKES_ANYTHING)(_explain(why))
+
+
+def _explain(why: str) -> Callable[[], None]:
+    def command() -> None:
+        fail(why)
+
+    return command

@@ -1,0 +1,77 @@
+"""The commands that take a spec."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from denoised._cli.command import JsonFlag, Server, client_command
+from denoised._cli.follow import OUTPUT_OPTION, QuietFlag, deliver, follow
+from denoised._cli.output import Output, check_writable
+from denoised._cli.progress import describe_wait
+from denoised._cli.spec import Spec
+from denoised._cli.terminal import duration, note, say, say_json
+
+Prompt = Annotated[str, typer.Argument(metavar="PROMPT", help="What to draw.")]
+
+
+@client_command
+def generate(
+    prompt: Prompt,
+    file: Annotated[Path, OUTPUT_OPTION],
+    spec: Spec,
+    server: Server,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Let the job outlive Ctrl-C and server restarts.")
+    ] = False,
+    preview_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Keep the latest preview in this JPEG file.")
+    ] = None,
+    quiet: QuietFlag = False,
+    json: JsonFlag = False,
+) -> None:
+    """Make an image, show its progress and save it. Ctrl-C cancels the job."""
+    output = Output(file, spec.output_format, spec.image_count or 1, json)
+    options = spec.options()
+    options["output_format"] = output.format
+    options["detach"] = detach
+    if preview_file:
+        check_writable(preview_file)
+        options["preview_every"] = spec.preview_every or 1
+    with server.connect() as client, client.stream(prompt, **options) as stream:
+        job_id = stream.job.id
+        if detach:
+            note(f"job {job_id} is detached; `denoised jobs watch {job_id}` returns to it")
+        try:
+            job = follow(stream, quiet, preview_file)
+        except KeyboardInterrupt:
+            note(f"job {job_id} goes on" if detach else f"cancelled job {job_id}")
+            raise
+    if not quiet and job.finish_time:
+        seconds = (job.finish_time - job.create_time).total_seconds()
+        note(f"job {job.id} took {duration(seconds)}, with seed {job.image.seed}")
+    deliver(job, output, json)
+
+
+@client_command
+def submit(prompt: Prompt, spec: Spec, server: Server, json: JsonFlag = False) -> None:
+    """Queue a job and print its id, without waiting for it."""
+    with server.connect() as client:
+        job = client.submit(prompt, **spec.options())
+    for warning in job.warnings:
+        note(f"warning: {warning}")
+    if json:
+        say_json(job)
+    else:
+        say(job.id)
+
+
+@client_command
+def estimate(prompt: Prompt, spec: Spec, server: Server, json: JsonFlag = False) -> None:
+    """Check a job and predict its times, without queueing it."""
+    with server.connect() as client:
+        times = client.estimate(prompt, **spec.options())
+    if json:
+        say_json(times)
+    else:
+        say(describe_wait(times))

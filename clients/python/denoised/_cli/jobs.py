@@ -1,0 +1,158 @@
+"""`denoised jobs` and its subcommands."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from denoised import Job
+from denoised._cli.command import JsonFlag, Server, client_command, hand_on
+from denoised._cli.follow import OUTPUT_OPTION, QuietFlag, deliver, follow
+from denoised._cli.output import Output
+from denoised._cli.progress import describe_wait
+from denoised._cli.terminal import as_json, duration, say, say_json, say_table, shorten
+
+app = typer.Typer()
+
+JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
+
+
+@app.callback(invoke_without_command=True)
+@client_command
+def list_jobs(
+    context: typer.Context,
+    server: Server,
+    state: Annotated[
+        list[str] | None, typer.Option(help="Only jobs in this state; may be repeated.")
+    ] = None,
+    user: Annotated[str | None, typer.Option(help="Only this end user's jobs.")] = None,
+    limit: Annotated[int, typer.Option(min=0, help="The most to list; 0 lists all.")] = 20,
+    json: JsonFlag = False,
+) -> None:
+    """List jobs, newest first, or act on one."""
+    if hand_on(context):
+        return
+    with server.connect() as client:
+        jobs = list(islice(client.list_jobs(states=state or (), user=user), limit or None))
+    if json:
+        say_json(jobs)
+    else:
+        say_table([("ID", "STATE", "STEP", "CREATED", "MODEL", "PROMPT"), *map(_row, jobs)])
+
+
+@app.command()
+@client_command
+def show(job_id: JobId, server: Server, json: JsonFlag = False) -> None:
+    """Describe a job."""
+    with server.connect() as client:
+        job = client.get_job(job_id)
+    if json:
+        say_json(job)
+    else:
+        say_table(_facts(job))
+
+
+@app.command()
+@client_command
+def watch(
+    job_id: JobId,
+    server: Server,
+    file: Annotated[Path | None, OUTPUT_OPTION] = None,
+    quiet: QuietFlag = False,
+    json: JsonFlag = False,
+) -> None:
+    """Wait for a job and, with -o, save its images. Ctrl-C leaves it running."""
+    with server.connect() as client, client.watch(job_id, omit_images=not file) as stream:
+        spec = stream.job.spec
+        output = Output(file, spec.output_format, spec.image_count, json) if file else None
+        job = follow(stream, quiet)
+    deliver(job, output, json)
+    if not output and not json:
+        _report(job, json)
+
+
+@app.command()
+@client_command
+def update(
+    job_id: JobId,
+    server: Server,
+    priority: Annotated[str | None, typer.Option(help="The job's new class.")] = None,
+    preview_every: Annotated[int | None, typer.Option(help="Steps between previews.")] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Change a job's priority or previews."""
+    if priority is None and preview_every is None:
+        raise ValueError("nothing to change; give --priority or --preview-every")
+    with server.connect() as client:
+        _report(client.update_job(job_id, priority=priority, preview_every=preview_every), json)
+
+
+@app.command()
+@client_command
+def cancel(job_id: JobId, server: Server, json: JsonFlag = False) -> None:
+    """Cancel a job. One that has ended stays as it is."""
+    with server.connect() as client:
+        _report(client.cancel_job(job_id), json)
+
+
+@app.command()
+@client_command
+def delete(job_id: JobId, server: Server) -> None:
+    """Erase a job with its prompt and images."""
+    with server.connect() as client:
+        client.delete_job(job_id)
+    say(f"{job_id} deleted")
+
+
+def _report(job: Job, json: bool) -> None:
+    if json:
+        say_json(job)
+    else:
+        say(f"{job.id} {job.state}")
+
+
+def _row(job: Job) -> tuple[str, ...]:
+    created = f"{job.create_time.astimezone():%m-%dT%H:%M}"
+    return job.id, job.state, _step(job), created, job.spec.model, shorten(job.spec.prompt, 40)
+
+
+def _step(job: Job) -> str:
+    started = job.progress and job.progress.total_steps
+    return f"{job.progress.step}/{job.progress.total_steps}" if job.progress and started else "-"
+
+
+def _facts(job: Job) -> Iterator[tuple[str, str]]:
+    yield "id", job.id
+    yield "state", job.state
+    yield "step", _step(job)
+    if job.estimate:
+        yield "estimate", describe_wait(job.estimate)
+    if job.error:
+        yield "error", f"{job.error.reason}: {job.error.message}"
+    for warning in job.warnings:
+        yield "warning", warning
+    yield from _spec_facts(job)
+    for image in job.images:
+        size = f"{image.width}x{image.height}, {image.size_bytes} bytes"
+        yield f"image {image.index}", f"{image.mime_type}, {size}, seed {image.seed}"
+    times = {"created": job.create_time, "finished": job.finish_time, "expires": job.expire_time}
+    for name, time in times.items():
+        if time:
+            yield name, f"{time.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+    if job.finish_time:
+        yield "queued for", duration(job.timings.queued)
+        yield "device time", duration(job.timings.device_time)
+
+
+def _spec_facts(job: Job) -> Iterator[tuple[str, str]]:
+    for name, value in as_json(job.spec).items():
+        if name in ("loras", "controls"):
+            for each in value:
+                yield name[:-1], each.name if each.scale is None else f"{each.name}:{each.scale:g}"
+        elif name == "metadata":
+            for key, text in value.items():
+                yield name, f"{key}={text}"
+        elif value not in (None, ""):
+            yield name, str(value)
