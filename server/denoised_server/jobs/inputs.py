@@ -1,0 +1,210 @@
+"""Turns uploaded files into pixels. Blocks, so call it from a worker thread."""
+
+import math
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import BytesIO
+
+import pillow_heif
+from PIL import ExifTags, Image, ImageChops, ImageCms, UnidentifiedImageError
+
+from denoised_server.engine.interface import Pixels
+
+Size = tuple[int, int]
+
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+Image.init()
+
+# Never all that Pillow reads: EPS runs Ghostscript. The JPEG reader also takes MPO.
+_FORMATS = tuple(
+    name
+    for name in ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF")
+    if name in Image.OPEN
+)
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SIDEWAYS = frozenset(_TURNS[orientation] for orientation in (5, 6, 7, 8))
+_NEARLY_FULL = 245  # of 255: lossy files keep neither white nor opacity exactly
+
+
+class BadImage(ValueError):
+    """The message names the cause. The caller adds the field."""
+
+
+def measure(data: bytes, max_pixels: int) -> Size:
+    """The upright width and height, from the header alone."""
+    with _opened(data, max_pixels) as file:
+        return _turned(file.size, _turn_of(file))
+
+
+def read_image(data: bytes, size: Size, max_pixels: int) -> Pixels:
+    """The first frame, upright, in sRGB on white, scaled to cover `size` and cropped to it."""
+    with _opened(data, max_pixels) as file:
+        image_size = _turned(file.size, _turn_of(file))
+        _skip_needless_detail(file, max(size[0] / image_size[0], size[1] / image_size[1]))
+        # Scaling comes first, because colour management of a whole photo takes seconds.
+        image = _fit(_decode(file), image_size, size, Image.Resampling.LANCZOS)
+        colours = _to_srgb(image, file.info.get("icc_profile"))
+    if image.has_transparency_data:
+        colours = _on_white(colours, image.getchannel("A"))
+    return Pixels(*size, colours.tobytes())
+
+
+def read_mask(data: bytes, size: Size, image_size: Size, max_pixels: int) -> Pixels:
+    """White where it repaints, stretched to `image_size` and then fitted as the image is."""
+    with _opened(data, max_pixels) as file:
+        mask = _fit(_area_to_repaint(_decode(file)), image_size, size, Image.Resampling.BILINEAR)
+        return Pixels(*size, mask.tobytes(), "L")
+
+
+@contextmanager
+def _opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
+    """Reads the header. Any failure to decode, here or in the block, becomes BadImage."""
+    try:
+        if canvas := _animation_canvas(data):
+            _check_size(canvas, max_pixels)
+        with Image.open(BytesIO(data), formats=_FORMATS) as file:
+            _check_size(file.size, max_pixels)
+            yield file
+    except (BadImage, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise BadImage("the image declares too many pixels to decode; scale it down") from error
+    except Exception as error:  # decoders raise a dozen unrelated types
+        if isinstance(error, UnidentifiedImageError) and not _has_known_signature(data):
+            cause = "is not an image in an accepted format" if data else "is empty"
+            raise BadImage(f"the file {cause}; send one of {', '.join(_FORMATS)}") from error
+        raise BadImage("the file is truncated or damaged; save or upload it again") from error
+
+
+def _animation_canvas(data: bytes) -> Size | None:
+    """Pillow may fill the whole canvas of a PNG or GIF while it opens the file."""
+    if data.startswith(b"\x89PNG") and data[12:16] == b"IHDR":
+        return struct.unpack_from(">II", data, 16)
+    if data.startswith((b"GIF87a", b"GIF89a")):
+        return struct.unpack_from("<HH", data, 6)
+    return None
+
+
+def _check_size(size: Size, max_pixels: int) -> None:
+    width, height = size
+    if width * height > max_pixels:
+        raise BadImage(
+            f"the image declares {width}x{height} pixels, "
+            f"above the limit of {max_pixels:,}; scale it down"
+        )
+
+
+def _has_known_signature(data: bytes) -> bool:
+    accepts = (Image.OPEN[name][1] for name in _FORMATS)
+    return any(accept and accept(data[:16]) is True for accept in accepts)
+
+
+def _turn_of(file: Image.Image) -> Image.Transpose | None:
+    if file.format == "TIFF":  # Pillow turns these itself
+        return None
+    try:
+        # The base method, because PNG's own decodes the pixels to look for EXIF after them.
+        return _TURNS.get(Image.Image.getexif(file).get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, struct.error):  # broken EXIF does not spoil the picture
+        return None
+
+
+def _turned(size: Size, turn: Image.Transpose | None) -> Size:
+    return (size[1], size[0]) if turn in _SIDEWAYS else size
+
+
+def _skip_needless_detail(file: Image.Image, scale: float) -> None:
+    """JPEG can decode at 1/2, 1/4 or 1/8 size. A margin of 3 keeps that from showing."""
+    if file.format in ("JPEG", "MPO"):
+        file.draft(None, (math.ceil(3 * scale * file.width), math.ceil(3 * scale * file.height)))
+
+
+def _decode(file: Image.Image) -> Image.Image:
+    """Upright, in one of the modes L, LA, RGB, RGBA and CMYK."""
+    if file.mode in ("I", "F"):
+        raise BadImage(
+            "the image has signed, 32-bit or floating-point samples, which have no fixed white; "
+            "save it with 8 or 16 bits a channel"
+        )
+    turn = _turn_of(file)
+    file.load()
+    image = _to_eight_bits(file) if file.mode.startswith("I;16") else file
+    if image.mode != "CMYK":
+        colours = "L" if image.mode in ("1", "L", "LA") else "RGB"
+        mode = f"{colours}A" if image.has_transparency_data else colours
+        if image.mode != mode:
+            image = image.convert(mode)
+    return image if turn is None else image.transpose(turn)
+
+
+def _to_eight_bits(grey: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns nearly everything white."""
+    samples = grey.convert("I")
+    image = samples.point([round(value / 257) for value in range(65536)], "L")
+    if (clear := image.info.pop("transparency", None)) is not None:
+        image.putalpha(samples.point([255 * (value != clear) for value in range(65536)], "L"))
+    return image
+
+
+def _fit(image: Image.Image, shape: Size, size: Size, resample: Image.Resampling) -> Image.Image:
+    """Stretches to `shape`, scales to cover `size` and crops the middle, in one resampling."""
+    wider_by = (shape[0] * size[1]) / (shape[1] * size[0])
+    left = image.width * max(0, 1 - 1 / wider_by) / 2
+    top = image.height * max(0, 1 - wider_by) / 2
+    box = (left, top, image.width - left, image.height - top)
+    return image.resize(size, resample, box, reducing_gap=3)
+
+
+def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    colours = image.convert(image.mode.removesuffix("A"))
+    if profile:
+        # Viewers, too, ignore a profile that is broken or is meant for other channels.
+        with suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            transform = ImageCms.buildTransform(BytesIO(profile), srgb, colours.mode, "RGB")
+            return transform.apply(colours)
+    return colours.convert("RGB")
+
+
+def _on_white(image: Image.Image, alpha: Image.Image) -> Image.Image:
+    return Image.composite(image, Image.new(image.mode, image.size, "white"), alpha)
+
+
+def _area_to_repaint(mask: Image.Image) -> Image.Image:
+    grey = mask.convert("L")
+    if not mask.has_transparency_data:
+        return grey
+    alpha = mask.getchannel("A")
+    if _is_full(alpha):
+        return grey
+    if alpha.getbbox() and _is_full(_on_white(grey, alpha)) and _has_clear_edge(alpha):
+        # White strokes on a clear canvas. Brushes are often translucent, so the strongest is full.
+        strongest = max(value for value, count in enumerate(alpha.histogram()) if count)
+        return alpha.point(lambda value: min(255, 255 * value // strongest))
+    return ImageChops.invert(alpha)
+
+
+def _is_full(channel: Image.Image) -> bool:
+    return not any(channel.histogram()[:_NEARLY_FULL])
+
+
+def _has_clear_edge(alpha: Image.Image) -> bool:
+    """Tells strokes on a clear canvas from a hole that was erased in a white sheet."""
+    width, height = alpha.size
+    sides = (
+        (0, 0, width, 1),
+        (0, height - 1, width, height),
+        (0, 0, 1, height),
+        (width - 1, 0, width, height),
+    )
+    edge = b"".join(alpha.crop(side).tobytes() for side in sides)
+    return edge.count(0) > len(edge) / 2
