@@ -1,0 +1,116 @@
+"""Works out what a model can do, and its defaults."""
+
+import functools
+import inspect
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from denoised_server.engine.families import Family
+from denoised_server.engine.interface import ModelInfo, ModelSource
+from denoised_server.engine.samplers import Scheduler
+from denoised_server.engine.sources import DEMO
+from denoised_server.engine.weights import Pipeline
+
+_MAX_PIXELS = 2048 * 2048
+# Schedules have 1,000 timesteps, and several samplers break when theirs begin to repeat.
+_MAX_STEPS = 250
+# Nothing in the configs of these distilled models sets them apart from their teachers.
+_FEW_STEP_NAME = re.compile(r"turbo|lightning", re.IGNORECASE)
+
+
+@functools.cache
+def call_defaults(kind: type) -> Mapping[str, Any]:
+    """The arguments that a pipeline class takes."""
+    parameters = inspect.signature(kind.__call__).parameters
+    return {name: parameter.default for name, parameter in parameters.items()}
+
+
+def guidance_argument(kind: type) -> str | None:
+    defaults = call_defaults(kind)
+    names = ("guidance_scale", "true_cfg_scale")
+    return next((name for name in names if isinstance(defaults.get(name), int | float)), None)
+
+
+def describe(
+    pipeline: Pipeline,
+    family: Family | None,
+    samplers: Mapping[str, Scheduler],
+    source: ModelSource,
+    size_bytes: int,
+) -> ModelInfo:
+    info = _from_signature(pipeline, size_bytes)
+    if family is not None:
+        info = replace(
+            _from_family(info, pipeline, family, samplers), exclusive=source.offload != "none"
+        )
+    if source.source == DEMO:
+        offered = tuple(name for name in info.samplers if name != "lcm")
+        return replace(
+            info, steps=20, guidance=2.0, sampler="euler", samplers=offered, sampler_max_steps={}
+        )
+    if family is not None and _FEW_STEP_NAME.search(Path(source.source).name):
+        return replace(info, steps=4, guidance=1.0 if info.guidance_doubles_rows else info.guidance)
+    return info
+
+
+def _from_signature(pipeline: Pipeline, size_bytes: int) -> ModelInfo:
+    """All that can be told of any pipeline."""
+    defaults = call_defaults(type(pipeline))
+    scale = getattr(pipeline, "vae_scale_factor", 8)
+    denoiser = getattr(pipeline, "unet", None) or getattr(pipeline, "transformer", None)
+    latent = getattr(pipeline, "default_sample_size", None) or getattr(
+        getattr(denoiser, "config", None), "sample_size", None
+    )
+    rows, columns = latent if isinstance(latent, list | tuple) else (latent or 1024 // scale,) * 2
+    width = defaults.get("width") or columns * scale
+    height = defaults.get("height") or rows * scale
+    guidance = guidance_argument(type(pipeline))
+    return ModelInfo(
+        width=width,
+        height=height,
+        steps=defaults.get("num_inference_steps") or 30,
+        guidance=float(defaults[guidance]) if guidance else None,
+        sampler="",
+        samplers=(),
+        size_multiple=math.gcd(max(16, 2 * scale), width, height),
+        max_pixels=max(_MAX_PIXELS, width * height),
+        max_steps=_MAX_STEPS,
+        size_bytes=size_bytes,
+        takes_negative_prompt="negative_prompt" in defaults,
+        exclusive=True,
+    )
+
+
+def _from_family(
+    info: ModelInfo, pipeline: Pipeline, family: Family, samplers: Mapping[str, Scheduler]
+) -> ModelInfo:
+    config = getattr(pipeline, family.denoiser).config
+    patch = pipeline.vae_scale_factor * (2 if family.packs_latents else config.get("patch_size", 1))
+    embeds_guidance = family.embeds_guidance or config.get("time_cond_proj_dim") is not None
+    positions = config.get("pos_embed_max_size")
+    lcm = samplers.get("lcm")
+    info = replace(
+        info,
+        steps=family.steps,
+        guidance=family.guidance,
+        sampler=next(iter(samplers), ""),
+        samplers=tuple(samplers),
+        size_multiple=math.lcm(8, patch),
+        takes_negative_prompt=not embeds_guidance,
+        guidance_doubles_rows=not embeds_guidance,
+        modes=frozenset(family.pipelines),
+        control_modes=frozenset(family.control_pipelines),
+        max_side=positions and positions * patch,
+        sampler_max_steps={"lcm": lcm.config.original_inference_steps} if lcm else {},
+    )
+    if family.embeds_guidance and not config.guidance_embeds:  # FLUX.1 schnell
+        return replace(info, steps=4, guidance=None)
+    if config.get("time_cond_proj_dim") is not None and lcm:
+        return replace(info, steps=4, guidance=8.0, sampler="lcm")
+    if info.sampler == "lcm":
+        return replace(info, steps=4, guidance=1.0)
+    return info

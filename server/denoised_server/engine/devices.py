@@ -1,0 +1,85 @@
+"""The devices of this machine, and what differs between their kinds."""
+
+import gc
+import re
+from pathlib import Path
+
+import psutil
+import torch
+
+from denoised_server.engine.interface import DeviceError, Dtype
+
+# Only CUDA's own allocator has an exception class. The others raise a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|not enough memory|bad_alloc|_ALLOC_FAILED"
+)
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def available_devices() -> list[str]:
+    """Every CUDA GPU, else "mps", else "cpu"."""
+    if torch.cuda.is_available():
+        return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    return ["mps" if torch.backends.mps.is_available() else "cpu"]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
+
+
+class Device:
+    """Becomes the calling thread's current device."""
+
+    def __init__(self, name: str) -> None:
+        if name != "cpu" and name not in available_devices():
+            choices = ", ".join(dict.fromkeys([*available_devices(), "cpu"]))
+            raise DeviceError(f"there is no device {name!r} on this machine; use one of: {choices}")
+        self.name = name
+        self.torch = torch.device(name)
+        if self.torch.type == "cuda":
+            torch.cuda.set_device(self.torch)
+
+    @property
+    def memory_bytes(self) -> int:
+        if self.torch.type == "cuda":
+            return int(torch.cuda.get_device_properties(self.torch).total_memory)
+        if self.torch.type == "mps":
+            return torch.mps.recommended_max_memory()
+        limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+        total = psutil.virtual_memory().total
+        return min(total, int(limit)) if limit.isdigit() else total
+
+    def choose_dtype(self, setting: Dtype, half: torch.dtype) -> torch.dtype:
+        """`half` is the 16-bit type that suits the model."""
+        if setting != "auto":
+            named: torch.dtype = getattr(torch, setting)
+            return named
+        if self.torch.type == "cpu":
+            return torch.float32
+        # GPUs before Ampere only emulate bfloat16.
+        if self.torch.type == "cuda" and torch.cuda.get_device_capability(self.torch)[0] < 8:
+            return torch.float16
+        return half
+
+    def synchronize(self) -> None:
+        """Wait for queued kernels. After a fault, CUDA fails this call for the life of the process."""
+        try:
+            self._wait()
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise DeviceError(f"{self.name} failed, and needs a new process: {cause}") from error
+
+    def free_unused(self) -> None:
+        gc.collect()
+        if self.torch.type == "cuda":
+            torch.cuda.empty_cache()
+        elif self.torch.type == "mps":
+            torch.mps.empty_cache()
+
+    def _wait(self) -> None:
+        if self.torch.type == "cuda":
+            torch.cuda.synchronize(self.torch)
+        elif self.torch.type == "mps":
+            torch.mps.synchronize()

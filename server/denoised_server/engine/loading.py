@@ -1,0 +1,142 @@
+"""Reads a model from its files into host memory."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+
+from denoised_server.engine import sources
+from denoised_server.engine.devices import Device, is_out_of_memory
+from denoised_server.engine.families import FAMILIES, Family
+from denoised_server.engine.interface import Mode, ModelError, ModelSource, Speed
+from denoised_server.engine.model import Model
+from denoised_server.engine.process_state import loading
+from denoised_server.engine.weights import Pipeline
+
+_TEXT_TO_IMAGE_ARGUMENTS = {"prompt", "width", "height", "num_inference_steps", "generator"}
+_OTHER_TASKS_ARGUMENTS = {"num_frames", "mask_image", "strength", "controlnet_conditioning_scale"}
+
+
+def load_model(source: ModelSource, device: Device, speed: Speed) -> Model:
+    try:
+        return _load(source, device, speed)
+    except ModelError:
+        raise
+    except Exception as error:
+        cause = "the host is out of memory" if is_out_of_memory(error) else one_line(error)
+        raise ModelError(f"{source.source} cannot be loaded: {cause}") from error
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
+
+
+def _load(source: ModelSource, device: Device, speed: Speed) -> Model:
+    path = sources.local_path(source.source)
+    file = path if path is not None and path.is_file() else None
+    if file is not None and not source.allow_pickle:
+        sources.refuse_pickles(file, source.source)
+    config = source.source if file is None else source.config or _guess_config(file)
+    index = sources.read_index(config, source.revision)
+    family, kind = _pipeline_class(index, source)
+    dtype = device.choose_dtype(source.dtype, family.half if family else torch.bfloat16)
+
+    options: dict[str, object] = {}
+    if not source.safety_checker and "safety_checker" in index:
+        options["safety_checker"] = None
+    if file is None:
+        options |= {
+            "variant": source.variant,
+            "use_safetensors": None if source.allow_pickle else True,
+            "trust_remote_code": source.trust_remote_code,
+        }
+        folder = sources.fetch_pipeline(source, **options)
+        for part in (index.keys() - options.keys()) if not source.allow_pickle else ():
+            if (folder / part).is_dir():
+                sources.refuse_pickles(folder / part, source.source)
+    # Downloads can take long, so they come before the lock that other loads wait for.
+    loras = {
+        name: sources.fetch_adapter(place, ["*"], source.allow_pickle)
+        for name, place in source.loras.items()
+    }
+    controls = {
+        name: sources.fetch_adapter(
+            place, ["diffusion_pytorch_model", "diffusion_pytorch_model-*"], source.allow_pickle
+        )
+        for name, place in source.controlnets.items()
+    }
+
+    with loading():
+        pipeline: Pipeline
+        if file is None:
+            pipeline = kind.from_pretrained(folder, dtype=dtype, **options)
+        else:
+            pipeline = kind.from_single_file(
+                str(file), config=config, revision=source.revision, dtype=dtype, **options
+            )
+        controlnets = {
+            name: _load_controlnet(name, path, family, dtype) for name, path in controls.items()
+        }
+        return Model(pipeline, family, loras, controlnets, source, device, dtype, speed)
+
+
+def _guess_config(file: Path) -> str:
+    """The hub id whose configs suit a single file, judged by the names of its tensors."""
+    from diffusers.loaders import single_file_utils
+
+    checkpoint = single_file_utils.load_single_file_checkpoint(str(file))
+    config: str = single_file_utils.fetch_diffusers_config(checkpoint)[
+        "pretrained_model_name_or_path"
+    ]
+    try:
+        sources.read_index(config, None)
+    except ModelError as error:
+        raise ModelError(
+            f"{file} needs configs, so set `config` to a diffusers folder of its kind: {error}"
+        ) from error
+    return config
+
+
+def _pipeline_class(index: dict[str, Any], source: ModelSource) -> tuple[Family | None, Any]:
+    name = index["_class_name"]
+    libraries = {part[0] for part in index.values() if isinstance(part, list) and len(part) == 2}
+    own_code = not isinstance(name, str) or not all(map(_is_installed_library, libraries))
+    if own_code and not source.trust_remote_code:
+        raise ModelError(
+            f"{source.source} comes with its own Python code; "
+            "set `trust_remote_code` if you trust it"
+        )
+    if own_code:
+        return None, diffusers.DiffusionPipeline
+    if family := FAMILIES.get(name):
+        return family, getattr(diffusers, family.pipelines[Mode.TEXT_TO_IMAGE])
+    kind = getattr(diffusers, name, None)
+    if kind is None:
+        raise ModelError(
+            f"{source.source} is a {name}, which diffusers {diffusers.__version__} does not have"
+        )
+    arguments = inspect.signature(kind.__call__).parameters.keys()
+    if not arguments >= _TEXT_TO_IMAGE_ARGUMENTS or arguments & _OTHER_TASKS_ARGUMENTS:
+        raise ModelError(f"{source.source} is a {name}; serve a text-to-image model instead")
+    return None, kind
+
+
+def _is_installed_library(name: str | None) -> bool:
+    return name in (None, "diffusers", "transformers") or hasattr(diffusers.pipelines, str(name))
+
+
+def _load_controlnet(name: str, path: Path, family: Family | None, dtype: torch.dtype) -> Any:
+    if family is None or not family.controlnet:
+        raise ModelError(f"this kind of model takes no ControlNets; remove {name!r}")
+    kind = getattr(diffusers, family.controlnet)
+    if path.is_file():
+        return kind.from_single_file(str(path), dtype=dtype)
+    config = kind.load_config(path)
+    if config.get("_class_name") != family.controlnet or config.get("num_mode"):
+        raise ModelError(
+            f"ControlNet {name!r} is for another kind of model, or is a union of several; "
+            f"this model needs a plain {family.controlnet}"
+        )
+    return kind.from_pretrained(path, dtype=dtype)

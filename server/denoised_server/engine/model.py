@@ -1,0 +1,122 @@
+"""One model: its stock pipelines, which share one set of weights, and the state around them."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+
+from denoised_server.engine.description import describe
+from denoised_server.engine.devices import Device
+from denoised_server.engine.families import Family
+from denoised_server.engine.interface import Mode, ModelSource, Speed, Task
+from denoised_server.engine.loras import Loras
+from denoised_server.engine.previews import Previewer
+from denoised_server.engine.prompts import PromptReader
+from denoised_server.engine.samplers import build_samplers
+from denoised_server.engine.tuning import PromptCache, fuse_projections, use_channels_last
+from denoised_server.engine.vae import GuardedVae
+from denoised_server.engine.weights import Pipeline, Weights
+
+
+class Model:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        family: Family | None,
+        loras: Mapping[str, Path],
+        controlnets: Mapping[str, Any],
+        source: ModelSource,
+        device: Device,
+        dtype: torch.dtype,
+        speed: Speed,
+    ) -> None:
+        pipeline.set_progress_bar_config(disable=True)
+        self.pipeline = pipeline
+        self.family = family
+        self.device = device
+        self.loras = Loras(pipeline, loras)
+        self.prompt_reader = PromptReader(pipeline)
+        self.previewer: Previewer | None = None
+        # The most rows that a pass may have, by width and height, once a pass has run out of memory.
+        self.row_limits: dict[tuple[int, int], int] = {}
+        vae = getattr(pipeline, "vae", None)
+        self.vae = None if vae is None else GuardedVae(vae, device)
+        self._dtype = dtype
+        self._controlnets = controlnets
+        self._samplers = build_samplers(pipeline.scheduler, family) if family else {}
+        self._prompt_cache = PromptCache(self.loras)
+        self._templates = self._build_templates(family, speed) if family else {}
+
+        self.weights = Weights(pipeline, controlnets, source.offload)
+        self.weights.detach_from_files()
+        self.fingerprint = self.weights.fingerprint(dtype, speed, list(loras), list(controlnets))
+        if family and speed == "tuned":
+            if device.torch.type != "mps":
+                use_channels_last(self.weights.modules)
+            if family.denoiser == "unet" and not loras:  # fused projections would bypass them
+                fuse_projections(pipeline.unet)
+        self.host_bytes = self.weights.host_bytes
+        self.info = describe(pipeline, family, self._samplers, source, self.weights.device_bytes)
+        self._attention = [
+            (part, part.attn_processors)
+            for part in self.weights.modules
+            if family is None and hasattr(part, "set_attn_processor")
+        ]
+
+    def pipeline_for(self, task: Task) -> Pipeline:
+        """A shallow copy of the right stock pipeline, with the task's own sampler and ControlNets."""
+        mode = Mode.TEXT_TO_IMAGE
+        if task.init_image is not None:
+            mode = Mode.IMAGE_TO_IMAGE if task.mask is None else Mode.INPAINTING
+        template = self._templates[mode, bool(task.controls)] if self.family else self.pipeline
+        pipeline = copy.copy(template)
+        sampler = task.sampler or self.info.sampler
+        own = vars(pipeline)  # plain assignment would also rewrite the pipeline's config
+        own["scheduler"] = copy.deepcopy(self._samplers[sampler] if sampler else template.scheduler)
+        own["maybe_free_model_hooks"] = lambda: None  # `settle` does it, on the real modules
+        if self.family and task.controls:
+            nets = [self._controlnets[control.name] for control in task.controls]
+            several = getattr(diffusers.models, self.family.multi_controlnet)
+            own["controlnet"] = several(nets) if len(nets) > 1 else nets[0]
+        return pipeline
+
+    def settle(self) -> None:
+        """Undo what a pipeline does to shared modules for the length of a call, however it ended."""
+        if self.info.exclusive:
+            for part, processors in self._attention:
+                part.set_attn_processor(dict(processors))
+            self.pipeline.maybe_free_model_hooks()
+
+    def repair(self) -> None:
+        """After an error: SDXL upcasts the shared VAE to use it, and casts it back only on success."""
+        if self.vae is not None and getattr(self.pipeline.vae.config, "force_upcast", False):
+            self.pipeline.vae.to(dtype=self._dtype)
+
+    def free_caches(self) -> None:
+        self._prompt_cache.clear()
+
+    def forget_memory_limits(self) -> None:
+        self.row_limits.clear()
+        if self.vae is not None:
+            self.vae.forget_limits()
+
+    def _build_templates(self, family: Family, speed: Speed) -> dict[tuple[Mode, bool], Pipeline]:
+        names = {(mode, False): name for mode, name in family.pipelines.items()}
+        parts = {**self.pipeline.config, **self.pipeline.components}
+        if self._controlnets:
+            names |= {(mode, True): name for mode, name in family.control_pipelines.items()}
+            parts["controlnet"] = next(iter(self._controlnets.values()))
+        templates = {}
+        for key, name in names.items():
+            # Not from_pipe, which casts the shared weights.
+            kind = getattr(diffusers, name)
+            taken = inspect.signature(kind.__init__).parameters
+            template = kind(**{part: value for part, value in parts.items() if part in taken})
+            if speed == "tuned":
+                template.encode_prompt = self._prompt_cache.wrap(template.encode_prompt)
+            templates[key] = template
+        return templates

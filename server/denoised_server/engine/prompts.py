@@ -1,0 +1,39 @@
+"""Tells where a prompt is longer than a model reads."""
+
+from typing import Any
+
+import transformers
+
+from denoised_server.engine.description import call_defaults
+from denoised_server.engine.weights import Pipeline
+
+_QUOTED_CHARACTERS = 60
+
+
+class PromptReader:
+    """Goes by the text encoder that reads furthest: beside T5, CLIP only gives a summary."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        sequence_length = call_defaults(type(pipeline)).get("max_sequence_length")
+        self._tokenizer: Any = None
+        self._limit = 0
+        for name, tokenizer in pipeline.components.items():
+            encoder = getattr(pipeline, name.replace("tokenizer", "text_encoder"))
+            if not getattr(tokenizer, "is_fast", False) or encoder is None:
+                continue
+            limit = tokenizer.model_max_length
+            if sequence_length and not isinstance(tokenizer, transformers.CLIPTokenizer):
+                limit = sequence_length
+            limit -= tokenizer.num_special_tokens_to_add()
+            if limit > self._limit:
+                self._tokenizer, self._limit = tokenizer, limit
+
+    def warning(self, field: str, text: str | None) -> str | None:
+        if not text or self._tokenizer is None:
+            return None
+        tokens = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        if len(tokens.offset_mapping) <= self._limit:
+            return None
+        rest = text[tokens.offset_mapping[self._limit][0] :].strip()
+        quoted = rest[:_QUOTED_CHARACTERS] + ("…" if len(rest) > _QUOTED_CHARACTERS else "")
+        return f'{field} is longer than the {self._limit} tokens that the model reads; cut at "{quoted}"'

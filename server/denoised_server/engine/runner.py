@@ -1,0 +1,247 @@
+"""Picks the next piece of work among parked jobs, runs it, and recovers from what goes wrong."""
+
+import time
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from denoised_server.engine.arguments import InvalidOutput
+from denoised_server.engine.calls import run_together
+from denoised_server.engine.devices import Device, is_out_of_memory
+from denoised_server.engine.interface import (
+    Checkpoint,
+    Failed,
+    RanOutOfMemory,
+    Report,
+    Stage,
+    Task,
+    Worked,
+)
+from denoised_server.engine.job import Job
+from denoised_server.engine.model import Model
+
+# Finished images leave first. New jobs come before a pass, so that they can join it.
+_ORDER = (Stage.DECODE, Stage.REPLAY, Stage.ENCODE, Stage.PASS)
+
+
+def locate(error: BaseException) -> str:
+    """Leaves out the error's own text, which may quote the prompt."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} in {frame.name} ({Path(frame.filename).name}:{frame.lineno})"
+
+
+class Runner:
+    def __init__(
+        self,
+        device: Device,
+        find_model: Callable[[str], Model | None],
+        checkpoint_seconds: float,
+        explain: Callable[[BaseException], str] = locate,
+    ) -> None:
+        self._device = device
+        self._find_model = find_model
+        self._checkpoint_seconds = checkpoint_seconds
+        self._explain = explain
+        self._tasks: dict[str, Task] = {}
+        self._started: dict[str, Job] = {}
+        self._restarted: set[str] = set()
+        self._failures: dict[Job, Failed] = {}
+        self._reports: list[Report] = []
+
+    def add(self, task: Task) -> None:
+        self.drop(task.id)
+        self._tasks[task.id] = task
+
+    def set_preview_every(self, name: str, steps: int) -> None:
+        if name in self._tasks:
+            self._tasks[name] = replace(self._tasks[name], preview_every=steps)
+        if name in self._started:
+            self._started[name].preview_every = steps
+
+    def drop(self, name: str) -> None:
+        self._rewind(name)
+        self._tasks.pop(name, None)
+        self._restarted.discard(name)
+
+    def rewind_jobs_of(self, model: Model) -> None:
+        """They start again when they are next advanced."""
+        for name in [name for name, job in self._started.items() if job.model is model]:
+            self._rewind(name)
+
+    def checkpoint(self) -> list[Checkpoint]:
+        return [segment for job in self._started.values() if (segment := job.log.flush())]
+
+    def advance(self, names: Sequence[str]) -> list[Report]:
+        waiting: dict[Stage, list[str]] = {stage: [] for stage in _ORDER}
+        busy = {job.task.model for job in self._jobs(names) if job.model.info.exclusive}
+        for name in dict.fromkeys(names):
+            if name in self._started:
+                waiting[self._started[name].stage].append(name)
+            elif name in self._tasks and self._tasks[name].model not in busy:
+                waiting[Stage.ENCODE].append(name)
+        stage = next((stage for stage in _ORDER if waiting[stage]), None)
+        if stage is Stage.ENCODE:
+            self._start(self._tasks[waiting[stage][0]])
+        elif stage is Stage.PASS:
+            self._pass(self._jobs(waiting[stage]))
+        elif stage is not None:
+            self._run_alone(self._started[waiting[stage][0]])
+        reports, self._reports = self._reports, []
+        return reports
+
+    def _jobs(self, names: Iterable[str]) -> list[Job]:
+        return [self._started[name] for name in names if name in self._started]
+
+    def _rewind(self, name: str) -> None:
+        if job := self._started.pop(name, None):
+            job.close()
+
+    def _start(self, task: Task) -> None:
+        model = self._find_model(task.model)
+        if model is None:
+            self.drop(task.id)
+            self._reports.append(Failed(task.id, "MODEL_UNAVAILABLE", "the model is not loaded"))
+            return
+        if model.info.exclusive:
+            self.rewind_jobs_of(model)
+        job = self._started[task.id] = Job(task, model)
+        self._run_alone(job)
+
+    def _run_alone(self, job: Job) -> None:
+        stage, logged, began = job.stage, len(job.log.answers), time.perf_counter()
+        self._resume(job)
+        passes = 1 if stage is Stage.PASS else logged - len(job.log.answers)
+        self._account(stage, [job], began, passes)
+
+    def _pass(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if job.call is None:
+                self._run_alone(job)
+        shared = [job for job in jobs if job.model.family is not None]
+        # A ControlNet's call belongs to the pass that reads its output.
+        steered = [job for job in shared if job.waits_for_control]
+        plain = [job for job in shared if not job.waits_for_control]
+        for group in (*_fitting(plain), *_fitting(steered)):
+            began = time.perf_counter()
+            if group[0].waits_for_control:
+                self._answer(group)
+            for part in _fitting([job for job in group if self._is_parked(job)]):
+                self._answer(part)
+            self._account(Stage.PASS, group, began, passes=1)
+
+    def _is_parked(self, job: Job) -> bool:
+        return job.task.id in self._started and job not in self._failures
+
+    def _answer(self, jobs: list[Job]) -> None:
+        """Run calls that fit together, in as many parts as memory demands, and resume their jobs."""
+        limits, size = jobs[0].model.row_limits, (jobs[0].task.width, jobs[0].task.height)
+        pending = list(jobs)
+        while pending:
+            part = _within(pending, limits.get(size))
+            rows = min(sum(job.rows for job in part), limits.get(size) or 1 << 30)
+            outcome = self._forward(part, limits.get(size))
+            if isinstance(outcome, list):
+                for job, output in zip(part, outcome, strict=True):
+                    self._resume(job, output)
+            elif outcome.reason == "OUT_OF_MEMORY" and rows > 1:
+                self._recover_memory(Stage.PASS, part)
+                limits[size] = (rows + 1) // 2
+                continue
+            elif len(part) > 1:
+                for job in part:  # to find the guilty one
+                    self._answer([job])
+            else:
+                self._failures[part[0]] = outcome
+                if outcome.reason == "OUT_OF_MEMORY":
+                    # No number of rows fits, so there is nothing to remember.
+                    limits.pop(size, None)
+                    self._device.free_unused()
+            del pending[: len(part)]
+
+    def _forward(self, jobs: list[Job], max_rows: int | None) -> list[Any] | Failed:
+        try:
+            if not jobs[0].waits_for_control:
+                jobs[0].model.loras.use(jobs[0].task.loras)
+            return run_together([job.call for job in jobs if job.call], max_rows)
+        except Exception as error:
+            return self._judge(jobs[0], Stage.PASS, error)
+
+    def _resume(self, job: Job, answer: Any = None) -> None:
+        stage = job.stage
+        try:
+            if answer is None:
+                job.model.loras.use(job.task.loras)
+            job.resume(answer)
+            return
+        except Exception as error:
+            failure = self._judge(job, stage, error)
+        job.model.repair()
+        if failure.reason == "OUT_OF_MEMORY" and job.task.id not in self._restarted:
+            self._restarted.add(job.task.id)
+            self._rewind(job.task.id)
+            self._recover_memory(stage, [job])
+        else:
+            self._failures[job] = failure
+
+    def _judge(self, job: Job, stage: Stage, error: Exception) -> Failed:
+        self._device.synchronize()  # if the device is lost, no job is to blame
+        task = job.task
+        if isinstance(error, InvalidOutput):
+            advice = "try other settings, or serve the model with a wider `dtype`"
+            return Failed(
+                task.id, "INVALID_OUTPUT", f"the model computed NaN or infinity; {advice}"
+            )
+        if is_out_of_memory(error):
+            size = f"{task.image_count} × {task.width}×{task.height}"
+            message = f"{size} does not fit in the device's memory; ask for fewer or smaller images"
+            return Failed(task.id, "OUT_OF_MEMORY", message)
+        return Failed(task.id, "INTERNAL", f"{stage.name.lower()} failed: {self._explain(error)}")
+
+    def _recover_memory(self, stage: Stage, jobs: list[Job]) -> None:
+        jobs[0].model.free_caches()
+        self._device.free_unused()
+        self._reports.append(RanOutOfMemory(stage, tuple(job.task.id for job in jobs)))
+
+    def _account(self, stage: Stage, jobs: list[Job], began: float, passes: int) -> None:
+        """Report a piece of work, then what it brought about."""
+        self._device.synchronize()
+        seconds = time.perf_counter() - began
+        self._reports.append(
+            Worked(stage, {job.task.id: job.rows for job in jobs}, seconds, passes)
+        )
+        for job in jobs:
+            self._reports += job.reports
+            job.reports.clear()
+            if end := self._failures.pop(job, None) or job.result:
+                self._reports.append(end)
+                self.drop(job.task.id)
+            elif stage is Stage.PASS and self._is_parked(job):
+                job.log.unlogged_seconds += seconds
+                due = job.log.unlogged_seconds >= self._checkpoint_seconds
+                if due and (segment := job.log.flush()):
+                    self._reports.append(segment)
+
+
+def _fitting(jobs: list[Job]) -> list[list[Job]]:
+    """Group the jobs whose calls can be joined."""
+    groups: list[list[Job]] = []
+    for job in jobs:
+        for group in groups:
+            if job.call and group[0].call and job.call.fits(group[0].call):
+                group.append(job)
+                break
+        else:
+            groups.append([job])
+    return groups
+
+
+def _within(jobs: list[Job], max_rows: int | None) -> list[Job]:
+    """The first job, and as many of the next as the limit allows."""
+    rows = 0
+    for count, job in enumerate(jobs):
+        rows += job.rows
+        if count and max_rows is not None and rows > max_rows:
+            return jobs[:count]
+    return jobs[:]

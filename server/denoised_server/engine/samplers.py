@@ -1,0 +1,89 @@
+"""Our sampler names as diffusers schedulers, and the clean latent that each one predicts."""
+
+from typing import Any
+
+import diffusers
+import torch
+
+from denoised_server.engine.families import Family
+
+Scheduler = Any
+
+_PLAIN_SIGMAS = {
+    "use_karras_sigmas": False,
+    "use_exponential_sigmas": False,
+    "use_beta_sigmas": False,
+}
+_DPMPP = {**_PLAIN_SIGMAS, "algorithm_type": "dpmsolver++", "solver_order": 2}
+
+# Each overrides what would otherwise leak in from the model's own scheduler, or from a default
+# that is meant for pixels and not for latents.
+_NOISE_SAMPLERS: dict[str, tuple[str, dict[str, object]]] = {
+    "euler": ("EulerDiscreteScheduler", _PLAIN_SIGMAS),
+    "euler_a": ("EulerAncestralDiscreteScheduler", {}),
+    "dpmpp_2m": ("DPMSolverMultistepScheduler", _DPMPP),
+    "dpmpp_2m_karras": ("DPMSolverMultistepScheduler", {**_DPMPP, "use_karras_sigmas": True}),
+    "unipc": ("UniPCMultistepScheduler", {**_PLAIN_SIGMAS, "predict_x0": True}),
+    "ddim": ("DDIMScheduler", {"clip_sample": False}),
+    "heun": ("HeunDiscreteScheduler", {**_PLAIN_SIGMAS, "clip_sample": False}),
+    "lcm": ("LCMScheduler", {"clip_sample": False}),
+}
+
+
+class _NoisesLikeFlowEuler:
+    """Flow pipelines noise an input image through a method that multistep solvers name otherwise."""
+
+    add_noise: Any
+
+    def scale_noise(self, sample: torch.Tensor, timestep: torch.Tensor, noise: torch.Tensor) -> Any:
+        return self.add_noise(sample, noise, timestep)
+
+
+def build_samplers(own: Scheduler, family: Family) -> dict[str, Scheduler]:
+    """Those that suit a model, its default first. None for a noise schedule that we do not know."""
+    if isinstance(own, diffusers.FlowMatchEulerDiscreteScheduler):
+        return _flow_samplers(own, family)
+    if not hasattr(own, "alphas_cumprod") or own.config.get("use_flow_sigmas"):
+        return {}
+    samplers = {
+        name: getattr(diffusers, kind).from_config(own.config, **overrides)
+        for name, (kind, overrides) in _NOISE_SAMPLERS.items()
+    }
+    default = next((name for name in samplers if type(samplers[name]) is type(own)), "dpmpp_2m")
+    if default == "dpmpp_2m" and own.config.get("use_karras_sigmas"):
+        default = "dpmpp_2m_karras"
+    return {default: samplers[default], **samplers}
+
+
+def _flow_samplers(own: Scheduler, family: Family) -> dict[str, Scheduler]:
+    def for_flow(solver: type) -> Scheduler:
+        kind: Any = type(solver.__name__, (_NoisesLikeFlowEuler, solver), {})
+        return kind.from_config(
+            own.config,
+            prediction_type="flow_prediction",
+            use_flow_sigmas=True,
+            flow_shift=own.config.shift,
+            **_PLAIN_SIGMAS,
+        )
+
+    samplers = {"euler": own, "unipc": for_flow(diffusers.UniPCMultistepScheduler)}
+    # FLUX's pipelines pass their own sigmas, which DPM++ does not take.
+    if not family.packs_latents and not own.config.use_dynamic_shifting:
+        samplers["dpmpp_2m"] = for_flow(diffusers.DPMSolverMultistepScheduler)
+    return samplers
+
+
+def clean_latent(
+    scheduler: Scheduler,
+    guided: torch.Tensor,
+    noisy: torch.Tensor,
+    result: tuple[torch.Tensor, ...],
+) -> torch.Tensor:
+    """Where the step just taken was heading, from what `scheduler.step` was given and returned."""
+    if len(result) > 1:
+        return result[1]
+    if hasattr(scheduler, "model_outputs"):
+        # A multistep solver's history holds its predictions of the clean latent.
+        latest: torch.Tensor = scheduler.model_outputs[-1]
+        return latest
+    return noisy - float(scheduler.sigmas[scheduler.step_index - 1]) * guided

@@ -1,0 +1,124 @@
+"""Finds a model's files, and says in one line why it cannot."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import diffusers
+from huggingface_hub import errors, hf_hub_download, snapshot_download
+
+from denoised_server.engine.interface import ModelError, ModelSource
+
+DEMO = "demo"
+
+_INDEX = "model_index.json"
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_PICKLE_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
+
+
+def local_path(source: str) -> Path | None:
+    """None for what can only be a hub id."""
+    if source == DEMO:
+        return Path(__file__).with_name("demo")
+    path = Path(source).expanduser()
+    if path.exists():
+        return path
+    if _HUB_ID.fullmatch(source) and path.suffix not in (".safetensors", *_PICKLE_SUFFIXES):
+        return None
+    raise ModelError(f"there is no folder or file {source}; check the path")
+
+
+def read_index(source: str, revision: str | None) -> dict[str, Any]:
+    """The list of a pipeline's parts. It is fetched alone, so that refusals come before weights."""
+    folder = local_path(source)
+    if folder is None:
+        with _hub_errors(source):
+            file = Path(hf_hub_download(source, _INDEX, revision=revision))
+    else:
+        file = folder / _INDEX
+        if not file.is_file():
+            raise ModelError(_not_a_pipeline(source))
+    index: dict[str, Any] = json.loads(file.read_text(encoding="utf-8-sig"))
+    return index
+
+
+def fetch_pipeline(source: ModelSource, **options: object) -> Path:
+    folder = local_path(source.source)
+    if folder is not None:
+        return folder
+    with _hub_errors(source.source):
+        try:
+            return Path(
+                diffusers.DiffusionPipeline.download(
+                    source.source, revision=source.revision, **options
+                )
+            )
+        except OSError as error:
+            if "necessary `safetensors` weights" in str(error):
+                raise ModelError(_only_pickles(source.source)) from error
+            raise
+
+
+def fetch_adapter(source: str, patterns: list[str], allow_pickle: bool) -> Path:
+    """A LoRA or ControlNet: a file, a folder, a hub id, or `owner/name/file` on the hub."""
+    *repository, file = source.split("/", 2)
+    hub_id = "/".join(repository)
+    if len(repository) == 2 and _HUB_ID.fullmatch(hub_id) and not Path(repository[0]).exists():
+        with _hub_errors(hub_id, file):
+            path = Path(hf_hub_download(hub_id, file))
+    elif (local := local_path(source)) is not None:
+        path = local
+    else:
+        suffixes = (".safetensors", ".bin") if allow_pickle else (".safetensors",)
+        wanted = ["config.json", *(name + suffix for name in patterns for suffix in suffixes)]
+        with _hub_errors(source):
+            path = Path(snapshot_download(source, allow_patterns=wanted))
+    if not allow_pickle:
+        refuse_pickles(path, source)
+    return path
+
+
+def refuse_pickles(path: Path, source: str) -> None:
+    """`path` is a weights file, or the folder of one part."""
+    suffixes = {file.suffix for file in path.iterdir()} if path.is_dir() else {path.suffix}
+    if ".safetensors" not in suffixes and (path.is_file() or suffixes & {*_PICKLE_SUFFIXES}):
+        raise ModelError(_only_pickles(source))
+
+
+@contextmanager
+def _hub_errors(source: str, file: str = _INDEX) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise ModelError(
+            f"{source} is gated; accept its licence on its hub page, then set HF_TOKEN"
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise ModelError(
+            f"{source} is neither a folder here nor a model on the hub; "
+            "check the name, or set HF_TOKEN if it is private"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise ModelError(f"{source} has no such revision on the hub; check `revision`") from error
+    except errors.LocalEntryNotFoundError as error:
+        raise ModelError(
+            f"{source} is not a folder here or in the hub cache, and the hub cannot be reached; "
+            "check the network and HF_HUB_OFFLINE, or give a local folder"
+        ) from error
+    except errors.EntryNotFoundError as error:
+        missing = _not_a_pipeline(source) if file == _INDEX else f"{source} has no file {file}"
+        raise ModelError(missing) from error
+
+
+def _not_a_pipeline(source: str) -> str:
+    return f"{source} has no {_INDEX}; give a diffusers folder or a single .safetensors file"
+
+
+def _only_pickles(source: str) -> str:
+    return (
+        f"{source} has weights that are not safetensors, and pickles can run code; "
+        "convert them, or set `allow_pickle` if you trust them"
+    )

@@ -1,0 +1,53 @@
+"""Pays a model's first-call costs before any job does, and times it."""
+
+import math
+
+from denoised_server.engine.devices import is_out_of_memory
+from denoised_server.engine.interface import Failed, ModelError, Stage, Task, WarmUp, Worked
+from denoised_server.engine.loading import one_line
+from denoised_server.engine.model import Model
+from denoised_server.engine.previews import Previewer
+from denoised_server.engine.runner import Runner
+
+_SMALL_SIDE = 128
+# Beyond this, what a first run at a new size adds is a small share, and a second run costs much.
+_WORTH_REPEATING_SECONDS = 5.0
+
+
+def warm_up(model: Model) -> WarmUp:
+    """Raises MemoryError if one image of the default size does not fit."""
+    info = model.info
+    if model.family is not None:
+        try:
+            model.previewer = Previewer(model.pipeline, model.family, model.device.torch)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise ModelError(f"the model's VAE does not work: {one_line(error)}") from error
+        if min(info.width, info.height) > 2 * _SMALL_SIDE:
+            side = math.lcm(_SMALL_SIDE, info.size_multiple)
+            _time_job(model, side, side)
+    times = _time_job(model, info.width, info.height)
+    if times.encode_seconds + times.pass_seconds + times.decode_seconds < _WORTH_REPEATING_SECONDS:
+        times = _time_job(model, info.width, info.height)
+    return times
+
+
+def _time_job(model: Model, width: int, height: int) -> WarmUp:
+    model.free_caches()  # or the prompt would take no time to encode
+    runner = Runner(model.device, lambda _: model, math.inf, explain=one_line)
+    steps = 1 if model.family else 2  # some unknown schedule may divide by steps - 1
+    runner.add(Task("warm-up", "", "a photograph", width, height, steps, seed=0, preview_every=1))
+    seconds = dict.fromkeys(Stage, 0.0)
+    rows = 1
+    while reports := runner.advance(["warm-up"]):
+        for report in reports:
+            match report:
+                case Worked():
+                    seconds[report.stage], rows = report.seconds, report.rows["warm-up"]
+                case Failed(reason="OUT_OF_MEMORY"):
+                    raise MemoryError
+                # NaN from one step at this prompt and seed says little about real jobs.
+                case Failed(reason="INTERNAL"):
+                    raise ModelError(f"the model cannot make an image from text: {report.message}")
+    return WarmUp(rows, seconds[Stage.ENCODE], seconds[Stage.PASS], seconds[Stage.DECODE])
