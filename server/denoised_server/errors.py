@@ -1,0 +1,2 @@
+class OperatorError(Exception):
+    """Something that the operator must put right. It is shown as one message, with no traceback."""

@@ -1,0 +1,260 @@
+"""Every setting and its default. docs/settings.md describes them."""
+
+import base64
+import binascii
+import ipaddress
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import NoDecode
+
+from denoised_scheduler.values import DEFAULT_CLASSES, Policy, TenantPolicy
+from denoised_server.destinations import parse_destination
+from denoised_server.engine.interface import Dtype, ModelSource, Offload, Speed
+
+_MIN_KEY_LENGTH = 16
+_MIN_SECRET_BYTES = 24  # the least that Standard Webhooks allows
+
+
+def _split_commas(value: object) -> object:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return value
+
+
+def _check_key(key: SecretStr) -> SecretStr:
+    if not re.fullmatch(rf"[!-~]{{{_MIN_KEY_LENGTH},}}", key.get_secret_value()):
+        raise ValueError(
+            f"a key needs {_MIN_KEY_LENGTH} or more ASCII characters and no spaces; "
+            "make one with `openssl rand -hex 24`"
+        )
+    return key
+
+
+def _check_secret(secret: SecretStr) -> SecretStr:
+    encoded = secret.get_secret_value().removeprefix("whsec_")
+    try:
+        raw = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
+    except (binascii.Error, ValueError):
+        raw = b""
+    if len(raw) < _MIN_SECRET_BYTES:
+        raise ValueError(
+            f"a secret is the base64 of {_MIN_SECRET_BYTES} or more bytes; "
+            "make one with `echo whsec_$(openssl rand -base64 32)`"
+        )
+    return secret
+
+
+def _check_destination(url: str) -> str:
+    parse_destination(url)
+    return url
+
+
+# A list may also be written "a,b", which suits flags and variables.
+_Commas = BeforeValidator(_split_commas)
+_Key = Annotated[SecretStr, AfterValidator(_check_key)]
+_Secret = Annotated[SecretStr, AfterValidator(_check_secret)]
+_Destination = Annotated[str, AfterValidator(_check_destination)]
+_Path = Annotated[Path, AfterValidator(Path.expanduser)]
+_Bytes = Annotated[ByteSize, Field(gt=0)]
+_POLICY = Policy()
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class ModelDefaults(Section):
+    width: PositiveInt | None = None
+    height: PositiveInt | None = None
+    steps: PositiveInt | None = None
+    guidance_scale: float | None = None
+    sampler: str | None = None
+    negative_prompt: str | None = None
+
+
+class ModelSettings(Section):
+    source: str = Field(min_length=1)
+    revision: str | None = None
+    variant: str | None = None
+    config: str | None = None
+    dtype: Dtype = "auto"
+    offload: Offload = "none"
+    safety_checker: bool = True
+    allow_pickle: bool = False
+    trust_remote_code: bool = False
+    loras: dict[str, str] = {}
+    controlnets: dict[str, str] = {}
+    pinned: bool = False
+    max_pixels: PositiveInt | None = None
+    max_steps: PositiveInt | None = None
+    defaults: ModelDefaults = ModelDefaults()
+
+    def to_source(self) -> ModelSource:
+        return ModelSource(**self.model_dump(include=set(ModelSource.__dataclass_fields__)))
+
+
+class SchedulerSettings(Section):
+    classes: dict[str, PositiveFloat] = dict(DEFAULT_CLASSES)
+    default_class: str = "standard"
+    placement: Literal["spread", "pack"] = _POLICY.placement
+    max_batch_size: PositiveInt = _POLICY.max_batch_size
+    max_queued: PositiveInt = _POLICY.max_queued
+    max_queued_per_tenant: PositiveInt = _POLICY.max_queued_per_tenant
+    max_queued_per_user: PositiveInt = _POLICY.max_queued_per_user
+    max_queued_bytes: _Bytes = ByteSize(_POLICY.max_queued_bytes)
+    max_paused_bytes: ByteSize = ByteSize(_POLICY.max_paused_bytes)
+
+    @model_validator(mode="after")
+    def _default_class_exists(self) -> Self:
+        if self.default_class not in self.classes:
+            raise ValueError(
+                f"default_class {self.default_class!r} is not one of the classes "
+                f"({', '.join(self.classes)})"
+            )
+        return self
+
+
+class Limits(Section):
+    max_prompt_bytes: _Bytes = ByteSize(10_000)
+    max_metadata_bytes: _Bytes = ByteSize(16 << 10)
+    max_pixels: PositiveInt = 2048 * 2048
+    max_steps: PositiveInt = 500
+    max_images: PositiveInt = 16
+    max_upload_bytes: Annotated[_Bytes, Field(le=1_000_000_000)] = ByteSize(64 << 20)
+    max_upload_pixels: PositiveInt = 120_000_000
+    max_streams: PositiveInt = 20_000
+    spec_timeout_seconds: PositiveFloat = 30
+
+
+class Memory(Section):
+    device: _Bytes | None = None
+    host: ByteSize | None = None
+
+
+class Tenant(Section):
+    keys: Annotated[list[_Key], NoDecode, _Commas] = Field(min_length=1)
+    admin: bool = False
+    weight: PositiveFloat = 1
+    classes: Annotated[list[str], NoDecode, _Commas] = []
+    max_queued: PositiveInt | None = None
+    max_streams: PositiveInt | None = None
+    webhook_secret: _Secret | None = None
+
+
+class Tls(Section):
+    cert: _Path
+    key: _Path
+    client_ca: _Path | None = None
+
+
+class Webhooks(Section):
+    allow: Annotated[list[_Destination], NoDecode, _Commas] = []
+    secret: _Secret | None = None
+
+    @model_validator(mode="after")
+    def _can_sign(self) -> Self:
+        if self.allow and self.secret is None:
+            raise ValueError("`allow` needs a `secret` to sign with")
+        return self
+
+
+class Settings(Section):
+    model: str | None = Field(default=None, min_length=1)
+    listen: str = "127.0.0.1:50051"
+    allow_unauthenticated: bool = False
+    devices: Annotated[list[str], NoDecode, _Commas] = []
+    isolation: Literal["auto", "thread", "process"] = "auto"
+    threads: PositiveInt | None = None
+    speed: Speed = "tuned"
+    data_dir: _Path = Path("denoised-data")
+    min_free_bytes: ByteSize = ByteSize(256 << 20)
+    result_ttl_seconds: float = Field(default=24 * 3600, ge=1, le=100 * 365 * 24 * 3600)
+    grace_seconds: PositiveFloat = 25
+    hang_seconds: PositiveFloat = 300
+    embed_settings: bool = True
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_prompts: bool = False
+    models: dict[str, ModelSettings] = {}
+    memory: Memory = Memory()
+    scheduler: SchedulerSettings = SchedulerSettings()
+    limits: Limits = Limits()
+    tenants: dict[str, Tenant] = {}
+    tls: Tls | None = None
+    webhooks: Webhooks = Webhooks()
+
+    @field_validator("listen")
+    @classmethod
+    def _is_host_and_port(cls, listen: str) -> str:
+        match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):([0-9]{1,5})", listen)
+        if not match or int(match[2]) > 65535:
+            raise ValueError(f"{listen!r} is not HOST:PORT, such as 127.0.0.1:50051")
+        return listen
+
+    @model_validator(mode="after")
+    def _access_is_sound(self) -> Self:
+        if not (self.tenants or self.allow_unauthenticated or _is_loopback(self.host)):
+            raise ValueError(
+                f"{self.listen} can be reached from other machines and there are no API keys; "
+                "add a [tenants.NAME] with keys, or pass --allow-unauthenticated"
+            )
+        owners: dict[SecretStr, str] = {}
+        for name, tenant in self.tenants.items():
+            if not name:
+                raise ValueError("a tenant needs a name")
+            for key in tenant.keys:
+                if owners.setdefault(key, name) != name:
+                    raise ValueError(f"tenants {owners[key]!r} and {name!r} share a key")
+            for unknown in set(tenant.classes) - set(self.scheduler.classes):
+                raise ValueError(f"tenants.{name}.classes: {unknown!r} is not a scheduler class")
+        return self
+
+    @property
+    def host(self) -> str:
+        return self.listen.rpartition(":")[0].strip("[]")
+
+    @property
+    def port(self) -> int:
+        return int(self.listen.rpartition(":")[2])
+
+    def served_models(self) -> dict[str, ModelSettings]:
+        """By name, with the default model first."""
+        wanted = self.model or next(iter(self.models), "demo")
+        if wanted in self.models:
+            return {wanted: self.models[wanted]} | self.models
+        for name, model in self.models.items():
+            if model.source == wanted:
+                return {name: model} | self.models
+        name = Path(wanted).absolute().name.removesuffix(".safetensors")
+        others = {other: model for other, model in self.models.items() if other != name}
+        return {name: ModelSettings(source=wanted)} | others
+
+    def policy(self) -> Policy:
+        return Policy(
+            tenants={
+                name: TenantPolicy(tenant.weight, tenant.max_queued)
+                for name, tenant in self.tenants.items()
+            },
+            **self.scheduler.model_dump(exclude={"default_class"}),
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
