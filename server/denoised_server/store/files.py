@@ -1,0 +1,74 @@
+"""A job's files, in a folder of its own: image-N, input-NAME and log-N. Every call blocks."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+
+class JobFiles:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        root.mkdir(exist_ok=True)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self._root).free
+
+    def write(self, job_id: str, files: Mapping[str, bytes]) -> None:
+        """Each file appears whole or not at all, and is on disk when this returns."""
+        folder = self._root / job_id
+        folder.mkdir(exist_ok=True)
+        partial = folder / "partial"
+        try:
+            for name, data in files.items():
+                with partial.open("wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(folder / name)
+        except OSError:
+            partial.unlink(missing_ok=True)
+            raise
+        _sync_folder(folder)
+        _sync_folder(self._root)
+
+    def read(self, job_id: str, name: str, offset: int = 0, size: int = -1) -> bytes | None:
+        try:
+            with (self._root / job_id / name).open("rb") as file:
+                file.seek(offset)
+                return file.read(size)
+        except FileNotFoundError:
+            return None
+
+    def write_log(self, job_id: str, index: int, data: bytes) -> None:
+        for path in (self._root / job_id).glob("log-*"):
+            if int(path.name.removeprefix("log-")) > index:
+                path.unlink()
+        self.write(job_id, {f"log-{index}": data})
+
+    def read_log(self, job_id: str) -> tuple[bytes, ...]:
+        names = (f"log-{index}" for index in count())
+        return tuple(iter(lambda: self.read(job_id, next(names)), None))
+
+    def keep_only(self, job_id: str, names: Iterable[str]) -> None:
+        folder = self._root / job_id
+        with suppress(FileNotFoundError):
+            for path in set(folder.iterdir()) - {folder / name for name in names}:
+                path.unlink()
+
+    def remove(self, job_ids: Iterable[str]) -> None:
+        for job_id in job_ids:
+            shutil.rmtree(self._root / job_id, ignore_errors=True)
+
+    def job_ids(self) -> Iterator[str]:
+        return (path.name for path in self._root.iterdir())
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,52 @@
+"""The data folder's format. Its version is SQLite's user_version, and covers the files too."""
+
+import sqlite3
+from collections.abc import Sequence
+
+from denoised_server.errors import OperatorError
+
+# Entry N takes version N to N + 1. Never edit one that has been released: append another.
+MIGRATIONS: Sequence[str] = (
+    """
+    CREATE TABLE jobs (
+        id TEXT PRIMARY KEY,
+        tenant TEXT NOT NULL,
+        user TEXT NOT NULL,
+        state INTEGER NOT NULL,
+        attempt INTEGER NOT NULL,
+        crashes INTEGER NOT NULL,
+        idempotency_key TEXT,
+        spec_digest BLOB NOT NULL,
+        expire_time REAL,
+        body BLOB NOT NULL
+    );
+    CREATE INDEX jobs_by_tenant ON jobs (tenant, id);
+    CREATE INDEX jobs_by_user ON jobs (user, id) WHERE user != '';
+    CREATE INDEX jobs_by_expiry ON jobs (expire_time);
+    CREATE UNIQUE INDEX jobs_by_key ON jobs (tenant, idempotency_key)
+        WHERE idempotency_key IS NOT NULL;
+
+    CREATE TABLE deliveries (
+        job_id TEXT PRIMARY KEY,
+        tenant TEXT NOT NULL,
+        url TEXT NOT NULL,
+        body TEXT NOT NULL,
+        failures INTEGER NOT NULL,
+        due_time REAL NOT NULL
+    );
+    CREATE INDEX deliveries_by_due_time ON deliveries (due_time);
+    """,
+)
+
+
+def migrate(db: sqlite3.Connection, migrations: Sequence[str] = MIGRATIONS) -> None:
+    """Each migration commits together with its version, or not at all."""
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    if version > len(migrations):
+        raise OperatorError(
+            f"the data folder is in format {version}, written by a newer denoised; this one reads "
+            f"up to format {len(migrations)}. Upgrade denoised, or use another --data-dir"
+        )
+    for number, script in enumerate(migrations[version:], start=version + 1):
+        with db:
+            db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number};")

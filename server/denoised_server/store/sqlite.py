@@ -1,0 +1,179 @@
+"""The store of one machine: rows in SQLite and files beside it, under one data folder."""
+
+import asyncio
+import json
+import sqlite3
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any, TypeVar
+
+import filelock
+
+from denoised_server.errors import OperatorError
+from denoised_server.store.database import Database, Statement
+from denoised_server.store.files import JobFiles
+from denoised_server.store.records import Delivery, JobQuery, JobRecord, StoreUnavailable
+
+_T = TypeVar("_T")
+_JOB_COLUMNS = ", ".join(JobRecord.__dataclass_fields__)
+_DELIVERY_COLUMNS = ", ".join(Delivery.__dataclass_fields__)
+_IN_LIST = "IN (SELECT value FROM json_each(?))"
+_SWEEP_SIZE = 500
+
+
+class SqliteStore:
+    """Any call may raise StoreUnavailable."""
+
+    def __init__(self, folder: Path, min_free_bytes: int) -> None:
+        self._min_free_bytes = min_free_bytes
+        self._lock = filelock.FileLock(folder / "lock", thread_local=False)
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock.acquire(blocking=False)
+            self._db = Database(folder / "jobs.sqlite")
+            self._files = JobFiles(folder / "files")
+        except filelock.Timeout:
+            raise OperatorError(
+                f"another denoised server is using the data folder {folder}; "
+                "stop it, or give this one its own --data-dir"
+            ) from None
+        except (OSError, sqlite3.Error) as error:
+            raise OperatorError(f"cannot open the data folder {folder}: {error}") from None
+        self._file_threads = ThreadPoolExecutor(4, "store-files")
+
+    async def close(self) -> None:
+        self._file_threads.shutdown()
+        await self._db.close()
+        self._lock.release()
+
+    async def insert(self, job: JobRecord, files: Mapping[str, bytes]) -> None:
+        # The room that is left belongs to the jobs that were already accepted.
+        if self._files.free_bytes() < self._min_free_bytes + sum(map(len, files.values())):
+            raise StoreUnavailable("the disk is nearly full")
+        try:
+            if files:
+                await self._on_files(self._files.write, job.id, files)
+            sql = f"INSERT INTO jobs ({_JOB_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+            await self._db.write((sql, astuple(job)))
+        except StoreUnavailable:
+            await self._on_files(self._files.remove, [job.id])
+            raise
+
+    async def update(self, job: JobRecord) -> bool:
+        """False, with nothing changed, if the job has ended or a later attempt has begun."""
+        return bool(await self._db.write(_fenced_update(job)))
+
+    async def finish(
+        self, job: JobRecord, files: Mapping[str, bytes], delivery: Delivery | None
+    ) -> bool:
+        """Like `update`, but the files are on disk first, and replace the job's others."""
+        statements = [_fenced_update(job)]
+        if delivery:
+            sql = (
+                f"INSERT INTO deliveries ({_DELIVERY_COLUMNS}) "
+                "SELECT ?, ?, ?, ?, ?, ? WHERE changes() = 1"
+            )
+            statements.append((sql, astuple(delivery)))
+        if files:
+            await self._on_files(self._files.write, job.id, files)
+        if not await self._db.write(*statements):
+            return False
+        with suppress(StoreUnavailable):  # leftovers go when the job expires
+            await self._on_files(self._files.keep_only, job.id, files)
+        return True
+
+    async def get(self, job_id: str) -> JobRecord | None:
+        return next(iter(await self._select("id = ?", job_id)), None)
+
+    async def get_by_key(self, tenant: str, key: str) -> JobRecord | None:
+        found = await self._select("tenant = ? AND idempotency_key = ?", tenant, key)
+        return next(iter(found), None)
+
+    async def unfinished(self) -> list[JobRecord]:
+        """Oldest first."""
+        return await self._select("expire_time IS NULL ORDER BY id")
+
+    async def search(self, query: JobQuery, now: float) -> list[JobRecord]:
+        """Newest first."""
+        tests: dict[str, object] = {
+            "coalesce(expire_time > ?, 1)": now,
+            "tenant = ?": query.tenant,
+            "user = ? AND user != ''": query.user,
+            f"state {_IN_LIST}": json.dumps(query.states) if query.states else None,
+            "id < ?": query.before_id,
+        }
+        tests = {sql: value for sql, value in tests.items() if value is not None}
+        where = f"{' AND '.join(tests)} ORDER BY id DESC LIMIT ?"
+        return await self._select(where, *tests.values(), query.limit)
+
+    async def delete(self, job_id: str) -> None:
+        await self._db.write(
+            ("DELETE FROM jobs WHERE id = ?", [job_id]),
+            ("DELETE FROM deliveries WHERE job_id = ?", [job_id]),
+        )
+        await self._on_files(self._files.remove, [job_id])
+        await self._db.scrub()
+
+    async def delete_expired(self, now: float) -> None:
+        sql = "SELECT id FROM jobs WHERE expire_time <= ? LIMIT ?"
+        while ids := [job_id for (job_id,) in await self._db.read(sql, now, _SWEEP_SIZE)]:
+            # Files first: on a full disk, that makes the room which deleting the rows needs.
+            await self._on_files(self._files.remove, ids)
+            await self._db.write((f"DELETE FROM jobs WHERE id {_IN_LIST}", [json.dumps(ids)]))
+
+    async def delete_orphans(self) -> None:
+        """Remove files that a crash left without a job. Call it before accepting any job."""
+        ids = await self._on_files(lambda: json.dumps(list(self._files.job_ids())))
+        sql = "SELECT value FROM json_each(?) WHERE value NOT IN (SELECT id FROM jobs)"
+        orphans = [job_id for (job_id,) in await self._db.read(sql, ids)]
+        await self._on_files(self._files.remove, orphans)
+
+    async def read_file(
+        self, job_id: str, name: str, offset: int = 0, size: int = -1
+    ) -> bytes | None:
+        return await self._on_files(self._files.read, job_id, name, offset, size)
+
+    async def write_log(self, job_id: str, index: int, data: bytes) -> None:
+        """Replaces the job's log from this segment on."""
+        await self._on_files(self._files.write_log, job_id, index, data)
+
+    async def read_log(self, job_id: str) -> tuple[bytes, ...]:
+        return await self._on_files(self._files.read_log, job_id)
+
+    async def next_deliveries(self, limit: int, skip: Collection[str]) -> list[Delivery]:
+        """Soonest first, whether due or not."""
+        sql = (
+            f"SELECT {_DELIVERY_COLUMNS} FROM deliveries "
+            f"WHERE job_id NOT {_IN_LIST} ORDER BY due_time LIMIT ?"
+        )
+        return [Delivery(*row) for row in await self._db.read(sql, json.dumps(list(skip)), limit)]
+
+    async def postpone_delivery(self, job_id: str, due_time: float) -> None:
+        sql = "UPDATE deliveries SET failures = failures + 1, due_time = ? WHERE job_id = ?"
+        await self._db.write((sql, [due_time, job_id]))
+
+    async def delete_delivery(self, job_id: str) -> None:
+        await self._db.write(("DELETE FROM deliveries WHERE job_id = ?", [job_id]))
+
+    async def _select(self, where: str, *values: object) -> list[JobRecord]:
+        rows = await self._db.read(f"SELECT {_JOB_COLUMNS} FROM jobs WHERE {where}", *values)
+        return [JobRecord(*row) for row in rows]
+
+    async def _on_files(self, work: Callable[..., _T], *arguments: Any) -> _T:
+        loop = asyncio.get_running_loop()
+        try:
+            return await loop.run_in_executor(self._file_threads, work, *arguments)
+        except OSError as error:
+            raise StoreUnavailable(error.strerror or "a file could not be used") from error
+
+
+def _fenced_update(job: JobRecord) -> Statement:
+    sql = (
+        "UPDATE jobs SET state = ?, attempt = ?, crashes = ?, idempotency_key = ?, "
+        "expire_time = ?, body = ? WHERE id = ? AND expire_time IS NULL AND attempt <= ?"
+    )
+    changes = [job.state, job.attempt, job.crashes, job.idempotency_key, job.expire_time, job.body]
+    return sql, [*changes, job.id, job.attempt]
