@@ -1,0 +1,46 @@
+"""The program of an executor's child process. It never outlives the server."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any
+
+from denoised_server.executors.executor import Mailbox, run_executor
+from denoised_server.logs import configure_logs
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    # The closed pipe also tells of the server's death, but a hung child would never read it.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # A service manager signals every process of a service. The server decides when this one stops.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    configure_logs("warning")
+
+    pipe: Connection[Any, Any] = Connection(int(sys.argv[1]))
+    mailbox: Mailbox = SimpleQueue()
+    try:
+        blueprint = pipe.recv()
+        threading.Thread(target=_fill, args=(mailbox, pipe), daemon=True).start()
+        run_executor(blueprint, mailbox, pipe.send)
+    finally:
+        os._exit(0)
+
+
+def _fill(mailbox: Mailbox, pipe: "Connection[Any, Any]") -> None:
+    try:
+        while True:
+            mailbox.put(pipe.recv())
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

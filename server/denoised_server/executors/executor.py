@@ -1,0 +1,117 @@
+"""The loop that drives one engine. It reads its mailbox between pieces of work."""
+
+import logging
+import pkgutil
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from denoised_server.engine.interface import (
+    DeviceError,
+    Engine,
+    Failed,
+    Finished,
+    ModelError,
+    ModelInfo,
+)
+from denoised_server.executors import messages as m
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class _ReadDone:
+    command: m.ReadModel | m.PlaceModel
+    info: Future[ModelInfo]
+    began: float
+
+
+Mailbox = SimpleQueue[m.Command | _ReadDone]
+
+
+def run_executor(blueprint: m.Blueprint, mailbox: Mailbox, emit: Callable[[m.Event], None]) -> None:
+    """`emit` is called from this thread alone, and must not wait for the event loop."""
+    try:
+        engine: Engine = pkgutil.resolve_name(blueprint.engine)(blueprint.options)
+        emit(m.Ready(engine.memory_bytes))
+        _Executor(engine, mailbox, emit).run()
+        cause = "it was told to stop"
+    except DeviceError as error:
+        cause = str(error)
+    except BaseException as error:
+        _log.exception("the engine on %s failed", blueprint.options.device)
+        cause = f"its engine raised {type(error).__name__}"
+    emit(m.Ended(cause))
+
+
+class _Executor:
+    def __init__(self, engine: Engine, mailbox: Mailbox, emit: Callable[[m.Event], None]) -> None:
+        self._engine = engine
+        self._mailbox = mailbox
+        self._emit = emit
+        self._order: tuple[str, ...] = ()
+        self._started: set[str] = set()
+        self._stopped = False
+
+    def run(self) -> None:
+        while not self._stopped:
+            runnable = [job for job in self._order if job in self._started]
+            if runnable and self._mailbox.empty():
+                self._advance(runnable)
+            else:
+                self._obey(self._mailbox.get())
+
+    def _advance(self, jobs: list[str]) -> None:
+        reports = self._engine.advance(jobs)
+        self._started -= {r.job for r in reports if isinstance(r, Finished | Failed)}
+        self._emit(m.Reports(tuple(reports)))
+
+    def _obey(self, message: m.Command | _ReadDone) -> None:
+        match message:
+            case m.Start(task):
+                self._engine.add(task)
+                self._started.add(task.id)
+            case m.Step(jobs):
+                self._order = jobs
+            case m.Drop(job):
+                self._engine.drop(job)
+                self._started.discard(job)
+            case m.SetPreviews(job, every):
+                self._engine.set_preview_every(job, every)
+            case m.ReadModel() | m.PlaceModel():
+                threading.Thread(
+                    target=self._read, args=(message,), name="model-reader", daemon=True
+                ).start()
+            case _ReadDone():
+                self._emit(self._after_read(message))
+            case m.ForgetModel(key):
+                self._engine.forget(key)
+            case m.Stop():
+                self._emit(m.Reports(tuple(self._engine.checkpoint())))
+                self._stopped = True
+
+    def _read(self, command: m.ReadModel | m.PlaceModel) -> None:
+        """On a thread of its own, so that running jobs do not wait for a disk or a download."""
+        done = _ReadDone(command, Future(), time.monotonic())
+        try:
+            done.info.set_result(self._engine.read(command.key, command.source))
+        except Exception as error:
+            done.info.set_exception(error)
+        self._mailbox.put(done)
+
+    def _after_read(self, done: _ReadDone) -> m.Event:
+        command = done.command
+        try:
+            if isinstance(command, m.ReadModel):
+                return m.ModelRead(command.key, done.info.result())
+            # The scheduler counts these as gone, whether or not the new model fits.
+            for key in command.evict:
+                self._engine.evict(key)
+            done.info.result()
+            warm_up = self._engine.place(command.key)
+            return m.ModelPlaced(command.key, warm_up, time.monotonic() - done.began)
+        except ModelError as error:
+            return m.ModelFailed(command.key, str(error))

@@ -1,0 +1,110 @@
+"""What passes between the event loop and an executor: small values that pickle, and no tensors."""
+
+from dataclasses import dataclass
+
+from denoised_server.engine.interface import (
+    EngineOptions,
+    ModelInfo,
+    ModelSource,
+    Report,
+    Task,
+    WarmUp,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Blueprint:
+    engine: str  # "module:class", so that only the executor pays for importing it
+    options: EngineOptions
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    task: Task
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """The standing order. It may name a job whose Start is still on its way."""
+
+    jobs: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Drop:
+    job: str
+
+
+@dataclass(frozen=True, slots=True)
+class SetPreviews:
+    job: str
+    every: int
+
+
+@dataclass(frozen=True, slots=True)
+class ReadModel:
+    """Answered by ModelRead or ModelFailed."""
+
+    key: str
+    source: ModelSource
+
+
+@dataclass(frozen=True, slots=True)
+class PlaceModel:
+    """Answered by ModelPlaced or ModelFailed."""
+
+    key: str
+    source: ModelSource
+    evict: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ForgetModel:
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """Report every job's unlogged work, then end."""
+
+
+Command = Start | Step | Drop | SetPreviews | ReadModel | PlaceModel | ForgetModel | Stop
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    memory_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Reports:
+    reports: tuple[Report, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelRead:
+    key: str
+    info: ModelInfo
+
+
+@dataclass(frozen=True, slots=True)
+class ModelPlaced:
+    key: str
+    warm_up: WarmUp
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFailed:
+    key: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    """An executor's last message."""
+
+    cause: str
+
+
+Event = Ready | Reports | ModelRead | ModelPlaced | ModelFailed | Ended
