@@ -1,0 +1,41 @@
+"""denoised.v1.AdminService."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from google.protobuf.empty_pb2 import Empty
+
+from denoised.v1 import admin_pb2
+from denoised.v1 import images_pb2 as pb
+from denoised_server.api.auth import Keyring
+from denoised_server.api.calls import Context, serving
+from denoised_server.jobs.admin import Admin
+from denoised_server.jobs.refusals import Reason, Refusal
+
+
+class AdminService:
+    def __init__(self, admin: Admin, keyring: Keyring) -> None:
+        self._admin = admin
+        self._keyring = keyring
+
+    async def LoadModel(self, request: admin_pb2.LoadModelRequest, context: Context) -> pb.Model:
+        async with self._as_admin(context):
+            return await self._admin.load_model(request.name, replace=False)
+
+    async def ReloadModel(
+        self, request: admin_pb2.ReloadModelRequest, context: Context
+    ) -> pb.Model:
+        async with self._as_admin(context):
+            return await self._admin.load_model(request.name, replace=True)
+
+    async def UnloadModel(self, request: admin_pb2.UnloadModelRequest, context: Context) -> Empty:
+        async with self._as_admin(context):
+            await self._admin.unload_model(request.name)
+            return Empty()
+
+    @asynccontextmanager
+    async def _as_admin(self, context: Context) -> AsyncIterator[None]:
+        async with serving(context, self._keyring) as caller:
+            if not caller.admin:
+                raise Refusal(Reason.NOT_ALLOWED, "this call needs an API key with admin = true")
+            yield

@@ -1,0 +1,48 @@
+"""Who is calling."""
+
+import hashlib
+import hmac
+from collections.abc import Callable
+
+from denoised_server.jobs.callers import ANYONE, Caller
+from denoised_server.jobs.refusals import Reason, Refusal
+from denoised_server.settings import Settings
+
+
+class Keyring:
+    def __init__(self, settings: Callable[[], Settings]) -> None:
+        self._settings = settings
+        self._read_from: Settings | None = None
+        self._keys: list[tuple[bytes, Caller]] = []
+
+    def identify(self, authorization: str | None) -> Caller:
+        if not (keys := self._current_keys()):
+            return ANYONE
+        scheme, _, key = (authorization or "").strip().partition(" ")
+        if scheme.lower() != "bearer":
+            raise Refusal(
+                Reason.BAD_API_KEY, "this server needs an API key, as `authorization: Bearer KEY`"
+            )
+        # Digests have one length, and every one is compared, so the time taken tells nothing.
+        offered = _digest(key.strip())
+        matches = [caller for digest, caller in keys if hmac.compare_digest(digest, offered)]
+        if not matches:
+            raise Refusal(Reason.BAD_API_KEY, "the API key is not one of this server's")
+        return matches[0]
+
+    def _current_keys(self) -> list[tuple[bytes, Caller]]:
+        if (settings := self._settings()) is not self._read_from:
+            self._read_from = settings
+            self._keys = [
+                (
+                    _digest(key.get_secret_value()),
+                    Caller(name, tenant.admin, tuple(tenant.classes), tenant.max_streams),
+                )
+                for name, tenant in settings.tenants.items()
+                for key in tenant.keys
+            ]
+        return self._keys
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()

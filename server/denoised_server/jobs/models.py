@@ -1,0 +1,45 @@
+from dataclasses import dataclass
+
+from denoised.v1 import images_pb2 as pb
+from denoised_server.engine.interface import ModelInfo
+from denoised_server.settings import Limits, ModelSettings
+
+
+@dataclass(frozen=True, slots=True)
+class ServedModel:
+    """One version of a model: what its engine found, under what the operator set."""
+
+    name: str
+    key: str  # differs between versions
+    settings: ModelSettings
+    info: ModelInfo
+
+    def max_pixels(self, limits: Limits) -> int:
+        return self.settings.max_pixels or min(limits.max_pixels, self.info.max_pixels)
+
+    def max_steps(self, limits: Limits) -> int:
+        return min(self.settings.max_steps or limits.max_steps, self.info.max_steps)
+
+    def defaults(self) -> pb.JobSpec:
+        info = self.info
+        own = {
+            "width": info.width,
+            "height": info.height,
+            "steps": info.steps,
+            "guidance_scale": info.guidance,
+            "sampler": info.sampler,
+        }
+        chosen = own | self.settings.defaults.model_dump(exclude_none=True)
+        return pb.JobSpec(model=self.name, image_count=1, output_format="png", **chosen)
+
+    def describe(self, limits: Limits) -> pb.Model:
+        return pb.Model(
+            name=self.name,
+            defaults=self.defaults(),
+            samplers=self.info.samplers,
+            loras=self.settings.loras,
+            controls=self.settings.controlnets,
+            size_multiple=self.info.size_multiple,
+            max_pixels=self.max_pixels(limits),
+            max_steps=self.max_steps(limits),
+        )

@@ -1,0 +1,79 @@
+"""A resolved spec, as the scheduler and the engine each need it."""
+
+from collections.abc import Mapping
+
+from denoised.v1 import images_pb2 as pb
+from denoised_scheduler.values import Flow, Shape, Work
+from denoised_server.engine.interface import Control, Pixels, Task
+from denoised_server.jobs import uploads
+from denoised_server.jobs.models import ServedModel
+from denoised_server.jobs.times import seconds_of
+from denoised_server.jobs.validation import total_steps
+
+# A parked job holds its latents, a sampler's few earlier ones, and its text embeddings.
+_PAUSED_BYTES_PER_ROW = 4 << 20
+_PAUSED_BYTES_PER_PIXEL = 4
+# And with ControlNets, their outputs for the pass that it is parked at.
+_CONTROL_BYTES_PER_PIXEL = 64
+
+
+def passes_in(spec: pb.JobSpec, steps: int) -> int:
+    return max(0, 2 * steps - 1) if spec.sampler == "heun" else steps
+
+
+def work_for(job_id: str, tenant: str, spec: pb.JobSpec, model: ServedModel, age: float) -> Work:
+    pixels = spec.width * spec.height
+    doubled = model.info.guidance_doubles_rows and spec.guidance_scale > 1
+    rows = spec.image_count * (2 if doubled else 1)
+    per_pixel = _PAUSED_BYTES_PER_PIXEL + (_CONTROL_BYTES_PER_PIXEL if spec.controls else 0)
+    adapters = [f"{name}:{scale}" for name, scale in _loras(spec)]
+    adapters += sorted(f"+{control.name}" for control in spec.controls)
+    return Work(
+        id=job_id,
+        flow=Flow(spec.priority, tenant, spec.user),
+        shape=Shape(model.key, spec.width, spec.height, " ".join(adapters)),
+        passes=passes_in(spec, total_steps(spec)),
+        images=spec.image_count,
+        rows=rows,
+        max_latency=seconds_of(spec.max_latency) - age if spec.HasField("max_latency") else None,
+        queued_bytes=spec.ByteSize() + 3 * pixels * len(uploads.input_files(spec)),
+        paused_bytes=rows * (_PAUSED_BYTES_PER_ROW + per_pixel * pixels),
+    )
+
+
+def task_for(
+    job_id: str,
+    spec: pb.JobSpec,
+    model_key: str,
+    inputs: Mapping[str, Pixels],
+    log: tuple[bytes, ...],
+) -> Task:
+    """Raises KeyError if an input file is missing."""
+    from_image = spec.HasField("strength")
+    return Task(
+        id=job_id,
+        model=model_key,
+        prompt=spec.prompt,
+        width=spec.width,
+        height=spec.height,
+        steps=spec.steps,
+        seed=spec.seed,
+        sampler=spec.sampler,
+        guidance=spec.guidance_scale if spec.HasField("guidance_scale") else None,
+        negative_prompt=spec.negative_prompt if spec.HasField("negative_prompt") else None,
+        image_count=spec.image_count,
+        preview_every=spec.preview_every,
+        init_image=inputs[uploads.INIT_FILE] if from_image else None,
+        mask=inputs.get(uploads.MASK_FILE),
+        strength=spec.strength if from_image else None,
+        loras=_loras(spec),
+        controls=tuple(
+            Control(control.name, inputs[uploads.control_file(index)], control.scale)
+            for index, control in enumerate(spec.controls)
+        ),
+        log=log,
+    )
+
+
+def _loras(spec: pb.JobSpec) -> tuple[tuple[str, float], ...]:
+    return tuple(sorted((lora.name, lora.scale) for lora in spec.loras))

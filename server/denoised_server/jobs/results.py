@@ -1,0 +1,69 @@
+"""A finished job's image files."""
+
+import json
+from collections.abc import AsyncIterator
+
+from google.protobuf.json_format import MessageToDict
+
+from denoised.v1 import images_pb2 as pb
+from denoised_server.engine.interface import Finished
+from denoised_server.jobs.outputs import MIME_TYPES, encode_image
+from denoised_server.jobs.refusals import job_not_found
+from denoised_server.store.sqlite import SqliteStore
+
+CHUNK_BYTES = 768 << 10
+_LONGEST_DESCRIPTION = 30_000  # a JPEG's whole EXIF block must fit in 64 KB
+
+# What it takes to draw the image again, and nothing about who asked for it.
+_EMBEDDED_FIELDS = (
+    *("prompt", "negative_prompt", "model", "width", "height", "steps"),
+    *("guidance_scale", "sampler", "strength", "loras", "controls"),
+)
+
+
+def image_file(index: int) -> str:
+    return f"image-{index}"
+
+
+def encode_results(
+    spec: pb.JobSpec, finished: Finished, embed: bool
+) -> tuple[list[pb.ImageInfo], dict[str, bytes]]:
+    """Blocks."""
+    infos, files = [], {}
+    for index, (pixels, filtered) in enumerate(
+        zip(finished.images, finished.filtered, strict=True)
+    ):
+        seed = spec.seed + index
+        description = _describe(spec, seed) if embed else None
+        data = encode_image(pixels, spec.output_format, spec.output_quality, description)
+        files[image_file(index)] = data
+        infos.append(
+            pb.ImageInfo(
+                mime_type=MIME_TYPES[spec.output_format],
+                width=pixels.width,
+                height=pixels.height,
+                seed=seed,
+                size_bytes=len(data),
+                filtered=filtered,
+            )
+        )
+    return infos, files
+
+
+async def read_chunks(store: SqliteStore, job: pb.Job, index: int) -> AsyncIterator[pb.ImageChunk]:
+    """From disk, one at a time, so that a stalled reader holds no more than a chunk."""
+    info = job.images[index]
+    for offset in range(0, info.size_bytes, CHUNK_BYTES):
+        data = await store.read_file(job.id, image_file(index), offset, CHUNK_BYTES)
+        if not data:
+            raise job_not_found(job.id)
+        yield pb.ImageChunk(image_index=index, data=data, info=None if offset else info)
+
+
+def _describe(spec: pb.JobSpec, seed: int) -> str:
+    fields = MessageToDict(spec, preserving_proto_field_name=True)
+    chosen = {name: fields[name] for name in _EMBEDDED_FIELDS if name in fields} | {"seed": seed}
+    text = json.dumps(chosen, ensure_ascii=False)
+    if len(text.encode()) > _LONGEST_DESCRIPTION:
+        text = json.dumps({k: v for k, v in chosen.items() if not k.endswith("prompt")})
+    return text
