@@ -1,14 +1,23 @@
 """The scheduler's pure core: events and a time go in, decisions come out."""
 
-from dataclasses import dataclass, field, replace
+import math
+from collections.abc import Iterable
+from dataclasses import replace
 
+from denoised_scheduler.deadlines import check_deadline, next_check, remove_hopeless
+from denoised_scheduler.device import Device
+from denoised_scheduler.dispatch import Dispatch
+from denoised_scheduler.forecast import Forecast
+from denoised_scheduler.job import Job
+from denoised_scheduler.limits import Refusal
+from denoised_scheduler.pool import Pool
+from denoised_scheduler.residency import Residency
 from denoised_scheduler.values import (
     Calibration,
     Decision,
     DeviceId,
     Estimate,
     JobId,
-    Load,
     Model,
     ModelId,
     Order,
@@ -16,84 +25,93 @@ from denoised_scheduler.values import (
     QueueFull,
     Work,
     WorkDone,
-    WouldMissDeadline,
 )
 
 
-@dataclass(slots=True)
-class _Job:
-    work: Work
-    passes_done: int = 0
-    alone: bool = False
-    device: DeviceId | None = None
-
-
-@dataclass(slots=True)
-class _Device:
-    models: set[ModelId] = field(default_factory=set)
-    failed: set[ModelId] = field(default_factory=set)
-    loading: ModelId | None = None
-    order: tuple[JobId, ...] = ()
-    cap: int = 1 << 30
-
-
 class Scheduler:
-    """First come, first served, with batching."""
+    """Call `decide` soon after any event, and at `next_wake`."""
 
     def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-        self._jobs: dict[JobId, _Job] = {}
-        self._devices: dict[DeviceId, _Device] = {}
-        self._models: dict[ModelId, Model] = {}
-        self._pass_seconds: dict[ModelId, float] = {}
+        self._pool = Pool(policy)
+        self._forecast = Forecast(self._pool)
+        self._dispatch = Dispatch(self._pool, self._forecast)
+        self._residency = Residency(self._pool)
+        self._review_at = -math.inf
+        self._wake: float | None = None
 
     def set_policy(self, policy: Policy, now: float) -> None:
-        self._policy = policy
+        self._pool.bill(now)
+        self._pool.policy = policy
+        self._pool.shares.set_policy(policy)
+        self._changed()
 
     def add_device(self, device: DeviceId, memory_bytes: int | None, now: float) -> None:
-        self._devices[device] = _Device()
+        """The memory is its budget for weights. It holds no models yet."""
+        self.remove_device(device, now)
+        self._pool.devices[device] = Device(device, memory_bytes)
+        self._changed()
 
     def remove_device(self, device: DeviceId, now: float) -> list[JobId]:
-        self._devices.pop(device, None)
-        lost = [job for job in self._jobs.values() if job.device == device]
-        for job in lost:
-            job.device = None
-        return [job.work.id for job in lost]
+        """Returns its started jobs, which are queued again in their old places."""
+        known = self._pool.devices.get(device)
+        if known is None:
+            return []
+        jobs = known.batch + known.paused
+        for job in jobs:
+            self._pool.unbind(job, now)
+        del self._pool.devices[device]
+        self._changed()
+        return [job.work.id for job in jobs]
 
     def add_model(self, model: Model, now: float) -> None:
-        self._models[model.id] = model
+        self._residency.add(model)
+        for job in self._unstarted(model.id):
+            job.exclusive = model.exclusive
+        self._changed()
 
     def loaded(
         self, device: DeviceId, model_id: ModelId, calibration: Calibration, now: float
     ) -> None:
-        self._devices[device].loading = None
-        self._devices[device].models.add(model_id)
-        self._pass_seconds[model_id] = calibration.pass_seconds
+        if known := self._pool.devices.get(device):
+            self._residency.finish_load(known, model_id, now, failed=False)
+            if model_id in known.models:
+                self._pool.costs.calibrate(device, model_id, calibration)
+            self._changed()
 
     def load_failed(self, device: DeviceId, model_id: ModelId, now: float) -> None:
-        self._devices[device].loading = None
-        self._devices[device].failed.add(model_id)
+        if known := self._pool.devices.get(device):
+            self._residency.finish_load(known, model_id, now, failed=True)
+            self._changed()
 
     def can_run(self, model_id: ModelId) -> bool:
-        return not self._devices or any(model_id not in d.failed for d in self._devices.values())
+        """False once every device has failed it, or lacks room for it beside pinned models."""
+        return self._residency.can_run(model_id)
 
     def loading(self) -> bool:
-        return any(device.loading for device in self._devices.values())
+        return any(device.loading is not None for device in self._pool.devices.values())
 
     def replace_model(self, old: ModelId, new: ModelId, now: float) -> None:
         for job in self._unstarted(old):
-            job.work = replace(job.work, shape=replace(job.work.shape, model=new))
+            job.exclusive = self._residency.is_exclusive(new)
+            self._pool.repoint(job, new, now)
+        self._changed()
 
     def remove_model(self, model_id: ModelId, now: float) -> list[JobId]:
-        return [self._jobs.pop(job.work.id).work.id for job in self._unstarted(model_id)]
+        """Removes and returns its unstarted jobs. Started ones go on."""
+        self._residency.retire(model_id)
+        jobs = self._unstarted(model_id)
+        for job in jobs:
+            self._pool.remove(job, now)
+        self._changed()
+        return [job.work.id for job in jobs]
 
     def model_in_use(self, model_id: ModelId) -> bool:
-        return any(job.work.shape.model == model_id for job in self._jobs.values())
+        return self._pool.in_use(model_id)
 
     def forget_model(self, model_id: ModelId, now: float) -> None:
-        self._models.pop(model_id, None)
-        for device in self._devices.values():
-            device.models.discard(model_id)
+        """Frees its room, as soon as it is not in use."""
+        self._residency.forget(model_id)
+        self._changed()
 
     def submit(
         self,
@@ -104,80 +122,132 @@ class Scheduler:
         passes_done: int = 0,
         alone: bool = False,
     ) -> None:
+        """Raises QueueFull or WouldMissDeadline, unless it was admitted before a restart."""
+        pool = self._pool
+        if work.id in pool.jobs:
+            raise ValueError(f"job {work.id} is already scheduled; remove it first")
+        job = self._draft(work, now)
+        job.passes_done, job.alone = passes_done, alone
         if not admitted:
-            limit = self._policy.max_queued
-            if len(self._jobs) >= limit:
-                raise QueueFull(f"the server has {limit} jobs queued", "server", limit, 1)
-            estimate = self.preview(work, now)
-            if work.max_latency is not None and estimate.finish_in > work.max_latency:
-                run = estimate.finish_in - estimate.start_in
-                message = f"would finish in about {estimate.finish_in:.0f} s"
-                raise WouldMissDeadline(message, estimate.start_in, run, None)
-        self._jobs[work.id] = _Job(work, passes_done, alone)
+            self._raise_if_full(pool.limits.refusal(work, pool.policy))
+            if work.max_latency is not None:
+                check_deadline(self._forecast.estimate(job, now), work.max_latency, job.size)
+        pool.add(job, now)
+        self._forecast.queue_changed()
+        self._review_at = -math.inf
 
     def preview(self, work: Work, now: float) -> Estimate:
-        run = work.passes * self._pass_seconds.get(work.shape.model, 0.1)
-        return Estimate(len(self._jobs) + 1, run * len(self._jobs), run * (len(self._jobs) + 1))
+        return self._forecast.estimate(self._draft(replace(work, id=""), now), now)
 
     def estimate(self, job: JobId, now: float) -> Estimate:
-        known = self._jobs[job]
-        left = max(known.work.passes - known.passes_done, 1)
-        run = left * self._pass_seconds.get(known.work.shape.model, 0.1)
-        return Estimate(0 if known.device else 1, 0, run)
+        return self._forecast.estimate(self._pool.jobs[job], now)
 
     def set_priority(self, job: JobId, priority: str, now: float) -> None:
-        work = self._jobs[job].work
-        self._jobs[job].work = replace(work, flow=replace(work.flow, priority=priority))
+        """Raises QueueFull if a queued job would take room that is kept for its old class."""
+        pool = self._pool
+        known = pool.jobs.get(job)
+        if known is None or known.work.flow.priority == priority:
+            return
+        work = replace(known.work, flow=replace(known.work.flow, priority=priority))
+        gain = pool.shares.class_weight(priority) - known.weight
+        if gain < 0 and not known.started:
+            pool.limits.release(known.work)
+            refusal = pool.limits.refusal(work, pool.policy, moving=True)
+            pool.limits.hold(known.work)
+            self._raise_if_full(refusal)
+        pool.rewrite(known, work, now)
+        if gain > 0 and known.running and known.device is not None:
+            device = pool.devices[known.device]
+            if len(device.batch) > 1 and pool.may_pause([known], device):
+                pool.pause(known, device, now)  # to challenge its batch-mates as a newcomer would
+        self._changed()
 
     def remove(self, job: JobId, now: float) -> None:
-        self._jobs.pop(job, None)
+        if known := self._pool.jobs.get(job):
+            self._pool.remove(known, now)
+            self._changed()
 
     def run_alone(self, job: JobId, alone: bool, now: float) -> None:
-        if job in self._jobs:
-            self._jobs[job].alone = alone
+        known = self._pool.jobs.get(job)
+        if known and known.alone != alone:
+            known.alone = alone
+            self._changed()
 
     def record(self, done: WorkDone, now: float) -> None:
-        for job in done.rows:
-            if job in self._jobs and done.stage == "pass":
-                self._jobs[job].passes_done += done.passes
+        pool = self._pool
+        job = pool.record(done)
+        if device := pool.devices.get(done.device):
+            device.piece_began = now
+        if job is None or not pool.costs.calibrated(job.work.shape.model):
+            return
+        for learner in (done.device, None):
+            curve = pool.costs.learner(learner, job.work.shape)
+            if done.stage == "encode":
+                curve.encode.add(done.seconds / len(done.rows))
+            elif done.stage == "decode":
+                curve.decode.add(done.seconds / len(done.rows) / job.work.images)
+            elif done.stage == "pass" and curve.add_pass(
+                max(sum(done.rows.values()), 1), done.seconds / max(done.passes, 1)
+            ):
+                self._review_at = -math.inf
 
-    def out_of_memory(self, device: DeviceId, jobs: tuple[JobId, ...], now: float) -> None:
-        self._devices[device].cap = max(1, len(jobs) // 2)
+    def out_of_memory(self, device: DeviceId, jobs: Iterable[JobId], now: float) -> None:
+        """From now on, batches of that shape on that device are at most half as big."""
+        batch = [self._pool.jobs[job] for job in jobs if job in self._pool.jobs]
+        if batch:
+            rows = sum(job.work.rows for job in batch)
+            curve = self._pool.costs.learner(device, batch[0].work.shape)
+            curve.memory_rows = min(curve.memory_rows, rows // 2)
+            self._changed()
 
     def decide(self, now: float) -> list[Decision]:
-        decisions: list[Decision] = []
-        for name, device in self._devices.items():
-            absent = [m for m in self._models if m not in device.models | device.failed]
-            if absent and device.loading is None:
-                device.loading = absent[0]
-                decisions.append(Load(name, absent[0]))
-            order = self._batch(name, device)
-            if order != device.order:
+        if now < self._review_at:
+            return []
+        pool = self._pool
+        pool.bill(now)
+        decisions: list[Decision] = list(remove_hopeless(pool, now))
+        self._forecast.reset()
+        self._residency.tidy()
+        self._dispatch.run(now)
+        for device in pool.devices.values():
+            order = tuple(job.work.id for job in device.batch)
+            if order != device.order and set(order) != set(device.order):
                 device.order = order
-                decisions.append(Order(name, order))
+                decisions.append(Order(device.id, order))
+        decisions += self._residency.loads(now)
+        self._forecast.reset()
+        self._forecast.reviewed = next(pool.ticks)
+        self._plan_review(now)
         return decisions
 
     def next_wake(self, now: float) -> float | None:
-        return None
+        return self._wake
 
-    def _batch(self, name: DeviceId, device: _Device) -> tuple[JobId, ...]:
-        batch: list[_Job] = []
-        room = min(self._policy.max_batch_size, device.cap)
-        for job in sorted(self._jobs.values(), key=lambda job: job.device != name):
-            model = job.work.shape.model
-            if job.device not in (None, name) or model not in device.models:
-                continue
-            if batch and (job.alone or job.work.shape != batch[0].work.shape):
-                continue
-            if batch and job.work.images > room:
-                break
-            batch.append(job)
-            job.device = name
-            room -= job.work.images
-            if job.alone or self._models[model].exclusive:
-                break
-        return tuple(job.work.id for job in batch)
+    def _plan_review(self, now: float) -> None:
+        """Time alone shifts shares slowly, so most passes need no second look."""
+        pool = self._pool
+        head = next(pool.queue.front(pool.typical), None)
+        interval = min(pool.typical, head.size if head else math.inf) / 2
+        self._wake = next_check(pool)
+        self._review_at = min(now + interval, math.inf if self._wake is None else self._wake)
 
-    def _unstarted(self, model_id: ModelId) -> list[_Job]:
-        jobs = self._jobs.values()
-        return [job for job in jobs if job.work.shape.model == model_id and job.device is None]
+    def _changed(self) -> None:
+        self._review_at = -math.inf
+        self._forecast.reset()
+
+    def _draft(self, work: Work, now: float) -> Job:
+        self._pool.bill(now)
+        job = self._pool.draft(work)
+        job.exclusive = self._residency.is_exclusive(work.shape.model)
+        if work.max_latency is not None:
+            job.deadline = now + work.max_latency
+        return job
+
+    def _unstarted(self, model: ModelId) -> list[Job]:
+        return [job for job in self._pool.queue.by_model.get(model, ()) if not job.started]
+
+    def _raise_if_full(self, refusal: Refusal | None) -> None:
+        if refusal is not None:
+            # A place comes free whenever a job starts.
+            retry_after = self._pool.typical / max(len(self._pool.devices), 1)
+            raise QueueFull(refusal.message, refusal.scope, refusal.limit, retry_after)

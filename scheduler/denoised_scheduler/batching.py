@@ -1,0 +1,110 @@
+"""Which jobs may share a pass."""
+
+import logging
+
+from denoised_scheduler.device import Device
+from denoised_scheduler.job import Job
+from denoised_scheduler.pool import Pool
+from denoised_scheduler.shares import rank
+
+log = logging.getLogger(__name__)
+
+MARGIN = 1.1  # on predicted times, where a deadline rests on them
+
+
+def has_room(pool: Pool, device: Device) -> bool:
+    """A quick test that spares the search for a job to add to a full batch."""
+    first = device.batch[0]
+    curve = pool.curve(first)
+    return (
+        not first.solitary
+        and _images(device.batch) < pool.policy.max_batch_size
+        and _rows(device.batch) < min(curve.allowed_rows, curve.memory_rows)
+    )
+
+
+def best_width(pool: Pool, job: Job, device: Device | None) -> int:
+    """How many jobs like this one run together when there are plenty."""
+    if job.solitary:
+        return 1
+    curve, work = pool.curve(job, device), job.work
+    by_rows = int(min(curve.best_rows, curve.memory_rows)) // work.rows
+    return max(1, min(by_rows, pool.policy.max_batch_size // work.images))
+
+
+def may_join(pool: Pool, job: Job, mates: list[Job], device: Device, now: float) -> bool:
+    obstacle = _obstacle(pool, job, mates, device, now) if mates else None
+    if obstacle:
+        log.debug("%s does not join the batch on %s: %s", job.work.id, device.id, obstacle)
+    return obstacle is None
+
+
+def shed(pool: Pool, device: Device, now: float) -> None:
+    """Pauses jobs that should no longer be in the batch, the lightest and newest first."""
+    while len(device.batch) > 1:
+        batch = device.batch
+        curve, rows = pool.curve(batch[0]), _rows(batch)
+        last = max(batch, key=lambda job: (job.alone, -job.weight, job.turn))
+        if last.alone or rows > curve.memory_rows:
+            reason = "it must not share a pass with so many"
+        elif not curve.pays(rows, batch[0].work.rows) and pool.may_pause([last], device):
+            reason = "the batch gains nothing"
+        else:
+            return
+        log.debug("pausing %s on %s: %s", last.work.id, device.id, reason)
+        pool.pause(last, device, now)
+
+
+def _obstacle(pool: Pool, job: Job, mates: list[Job], device: Device, now: float) -> str | None:
+    if job.solitary or mates[0].solitary:
+        return "one of them runs alone"
+    if job.work.shape != mates[0].work.shape:
+        return "its model, size or adapters differ"
+    batch = [*mates, job]
+    curve, rows = pool.curve(job, device), _rows(batch)
+    if _images(batch) > pool.policy.max_batch_size:
+        return "max_batch_size is reached"
+    if rows > curve.memory_rows:
+        return "such a batch ran out of memory"
+    if rows > curve.allowed_rows:
+        return "a bigger batch is not known to raise throughput"
+    for member in batch:
+        if member.deadline is not None and (
+            now + MARGIN * _seconds_among(pool, member, batch, device) > member.deadline
+        ):
+            return "a job would miss its deadline"
+    if _crowds_heavier_class(pool, job, batch, device):
+        return "a heavier class would lose its share"
+    return None
+
+
+def _crowds_heavier_class(pool: Pool, job: Job, batch: list[Job], device: Device) -> bool:
+    """A lighter job may ride along if that slows the heavier no more than their weights allow."""
+    heavy = max(batch, key=lambda member: (member.weight, member.passes_left))
+    priority, typical = heavy.path[0], pool.typical
+    if heavy.weight <= job.weight:
+        return False
+    owed = rank(job.path[0], typical) <= rank(priority, typical)
+    if owed and (priority.waiting or not pool.shares.within_share(priority, typical)):
+        return False
+    peers = [member for member in batch if member.weight == heavy.weight]
+    slowdown = _seconds_among(pool, heavy, batch, device) / _seconds_among(
+        pool, heavy, peers, device
+    )
+    return slowdown > 1 + job.weight / heavy.weight
+
+
+def _seconds_among(pool: Pool, job: Job, batch: list[Job], device: Device) -> float:
+    curve, left = pool.curve(job, device), job.passes_left
+    encodes = sum(not member.encoded for member in batch)
+    decodes = sum(member.work.images for member in batch if member.passes_left <= left)
+    stalls = encodes * curve.encode.value + decodes * curve.decode.value
+    return left * curve.pass_seconds(_rows(batch)) + stalls
+
+
+def _rows(jobs: list[Job]) -> int:
+    return sum(job.work.rows for job in jobs)
+
+
+def _images(jobs: list[Job]) -> int:
+    return sum(job.work.images for job in jobs)

@@ -1,0 +1,164 @@
+"""The cost model: what each stage takes, learned by device, shape and batch size."""
+
+import math
+from statistics import median
+
+from denoised_scheduler.values import Calibration, DeviceId, ModelId, Shape
+
+SETTLED = 5  # samples before an average is trusted
+GAIN_PER_DOUBLING = 1.1  # the least rise in throughput that is told from noise and worth latency
+FIRST_RETRY, LAST_RETRY = 256, 8192  # passes between new tries of a batch size that did not pay
+MAX_CURVES = 8192
+TICK = 1e-6  # no stage takes less, which keeps ratios finite
+
+# Stands in only while a model has never been loaded.
+_GUESS = Calibration(Shape("", 512, 512), 2, 0.02, 0.05, 0.1)
+
+
+class Average:
+    """A running mean that outliers barely move."""
+
+    __slots__ = ("_first", "samples", "value")
+
+    def __init__(self, guess: float, samples: int = 0) -> None:
+        self.value = max(guess, TICK)
+        self.samples = samples
+        self._first: list[float] = []
+
+    def add(self, sample: float) -> None:
+        sample = max(sample, TICK)
+        self.samples += 1
+        if self.samples <= SETTLED:
+            self._first.append(sample)
+            self.value = median(self._first)
+        else:
+            self.value += (min(sample, 2 * self.value) - self.value) / min(self.samples, 20)
+
+
+class _Point:
+    """Passes whose rows round up to one power of two."""
+
+    __slots__ = ("rows", "seconds")
+
+    def __init__(self, rows: int, seconds: float, samples: int = 0) -> None:
+        self.rows = Average(rows, samples)
+        self.seconds = Average(seconds, samples)
+
+    def beats(self, smaller: "_Point") -> bool:
+        growth = self.rows.value / smaller.rows.value
+        gain = growth * smaller.seconds.value / self.seconds.value
+        return gain >= math.pow(GAIN_PER_DOUBLING, math.log2(growth))
+
+
+class Curve:
+    """One shape's times."""
+
+    def __init__(self, shape: Shape, calibration: Calibration) -> None:
+        known = calibration.shape
+        scale = shape.width * shape.height / (known.width * known.height)
+        self.encode = Average(calibration.encode_seconds)
+        self.decode = Average(calibration.decode_seconds * scale)  # an image
+        self.best_rows = 0  # the batch known to be best
+        self.allowed_rows = 0  # that, or the next one up while it is being tried
+        self.memory_rows = math.inf
+        self._guess = _Point(calibration.rows, calibration.pass_seconds * scale, SETTLED)
+        self._points = {_bucket(calibration.rows): self._guess} if shape == known else {}
+        self._retry_every = self._retry_in = FIRST_RETRY
+        self._choose_batch()
+
+    def pass_seconds(self, rows: int) -> float:
+        """Interpolates, and assumes that batches beyond those seen gain nothing more."""
+        below = None
+        for above in self._line:
+            if rows <= above.rows.value:
+                if below is None:
+                    break
+                part = (rows - below.rows.value) / (above.rows.value - below.rows.value)
+                return below.seconds.value + part * (above.seconds.value - below.seconds.value)
+            below = above
+        return above.seconds.value * rows / above.rows.value
+
+    def pays(self, rows: int, fewer_rows: int) -> bool:
+        """Whether a batch is still on trial, or is faster by the row than a smaller one."""
+        if rows <= self.allowed_rows:
+            return True
+        return _Point(rows, self.pass_seconds(rows)).beats(
+            _Point(fewer_rows, self.pass_seconds(fewer_rows))
+        )
+
+    def add_pass(self, rows: int, seconds: float) -> bool:
+        """Returns whether the allowed batch has changed."""
+        bucket = _bucket(rows)
+        point = self._points.get(bucket)
+        if point is None:
+            point = self._points[bucket] = _Point(rows, seconds)
+        point.rows.add(rows)
+        point.seconds.add(seconds)
+        self._retry_in -= 1
+        if self._retry_in <= 0:
+            # Noise may have condemned the next size up. Forgetting it has it tried again.
+            self._points.pop(2 * self.best_rows, None)
+            self._retry_every = self._retry_in = min(2 * self._retry_every, LAST_RETRY)
+        elif point.seconds.samples % SETTLED:
+            return False
+        before = self.allowed_rows
+        self._choose_batch()
+        return self.allowed_rows != before
+
+    def _choose_batch(self) -> None:
+        settled = {b: p for b, p in sorted(self._points.items()) if p.seconds.samples >= SETTLED}
+        self._line = list(settled.values()) or [self._guess]
+        if not settled:
+            return
+        best = min(settled)
+        for bucket, point in settled.items():
+            if bucket > best and point.beats(settled[best]):
+                best = bucket
+        bigger = settled.get(2 * best)
+        # A batch that was barely bigger says little about one of twice the size.
+        untried = bigger is None or bigger.rows.value < 1.4 * best
+        self.best_rows = best
+        self.allowed_rows = 2 * best if untried else best
+
+
+def _bucket(rows: int) -> int:
+    return 1 << (rows - 1).bit_length()
+
+
+class Costs:
+    """Curves by device. The device None pools them all, for jobs that have no device yet."""
+
+    def __init__(self) -> None:
+        self._calibrations: dict[ModelId, dict[DeviceId | None, Calibration]] = {}
+        self._curves: dict[tuple[DeviceId | None, Shape], Curve] = {}
+
+    def calibrate(self, device: DeviceId, model: ModelId, calibration: Calibration) -> None:
+        self._calibrations.setdefault(model, {}).update({device: calibration, None: calibration})
+
+    def calibrated(self, model: ModelId) -> bool:
+        return model in self._calibrations
+
+    def load_seconds(self, model: ModelId) -> float:
+        return self._calibration(None, model).load_seconds
+
+    def curve(self, device: DeviceId | None, shape: Shape) -> Curve:
+        """For reading. A shape that never ran is not stored, so asking cannot fill the table."""
+        known = self._curves.get((device, shape))
+        return known or Curve(shape, self._calibration(device, shape.model))
+
+    def learner(self, device: DeviceId | None, shape: Shape) -> Curve:
+        """For writing. The least recently written curve makes way."""
+        key = (device, shape)
+        recent = self._curves.pop(key, None)
+        curve = self._curves[key] = recent or self.curve(device, shape)
+        if len(self._curves) > MAX_CURVES:
+            del self._curves[next(iter(self._curves))]
+        return curve
+
+    def forget(self, model: ModelId) -> None:
+        self._calibrations.pop(model, None)
+        self._curves = {key: c for key, c in self._curves.items() if key[1].model != model}
+
+    def _calibration(self, device: DeviceId | None, model: ModelId) -> Calibration:
+        known = self._calibrations.get(model)
+        return _GUESS if known is None else known.get(device, known[None])

@@ -1,0 +1,40 @@
+"""What the scheduler knows of a device."""
+
+from dataclasses import dataclass, field
+
+from denoised_scheduler.job import Job
+from denoised_scheduler.values import DeviceId, JobId, ModelId
+
+
+@dataclass(slots=True)
+class Resident:
+    loaded_at: float
+    used_at: float
+
+
+@dataclass(slots=True, eq=False)
+class Device:
+    id: DeviceId
+    memory_bytes: int | None
+
+    batch: list[Job] = field(default_factory=list)
+    paused: list[Job] = field(default_factory=list)
+    order: tuple[JobId, ...] = ()  # as last sent
+    piece_began: float = 0
+
+    models: dict[ModelId, Resident] = field(default_factory=dict)
+    failed: set[ModelId] = field(default_factory=set)
+    loading: ModelId | None = None
+    awaited: ModelId | None = None  # to be loaded once the leaving models have no jobs here
+    leaving: tuple[ModelId, ...] = ()
+
+    def may_run(self, job: Job) -> bool:
+        if job.device is not None:
+            return job.device == self.id
+        return self.takes(job.work.shape.model)
+
+    def takes(self, model: ModelId) -> bool:
+        return model in self.models and model not in self.leaving
+
+    def models_in_use(self) -> set[ModelId]:
+        return {job.work.shape.model for job in self.batch + self.paused}

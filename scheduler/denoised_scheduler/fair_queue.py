@@ -1,0 +1,75 @@
+"""The jobs that are queued or paused, in fair order."""
+
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from operator import attrgetter
+
+from sortedcontainers import SortedKeyList
+
+from denoised_scheduler.job import Job
+from denoised_scheduler.shares import Account, Shares, ranked_users
+from denoised_scheduler.values import ModelId
+
+# How far a device looks for a job that suits it. This keeps a decision's cost flat.
+LOOKAHEAD_PER_USER = 32
+LOOKAHEAD_PER_CLASS = 96
+
+_turn = attrgetter("turn")
+
+
+class FairQueue:
+    def __init__(self, shares: Shares) -> None:
+        self._shares = shares
+        self.count = 0
+        self.size = 0.0
+        self.by_deadline = SortedKeyList(key=attrgetter("hopeless_at", "turn"))
+        # These two leave out paused jobs, which only their own device can take.
+        self.by_model: dict[ModelId, OrderedDict[Job, None]] = {}
+        self._lines: dict[Account, list[Job]] = {}
+
+    def add(self, job: Job) -> None:
+        self._shares.wait(job.path, job.size)
+        self.count += 1
+        self.size += job.size
+        if job.deadline is not None:
+            self.by_deadline.add(job)
+        if job.device is None:
+            insort(self._lines.setdefault(job.path[2], []), job, key=_turn)
+            self.by_model.setdefault(job.work.shape.model, OrderedDict())[job] = None
+
+    def remove(self, job: Job) -> None:
+        self._shares.stop_waiting(job.path, job.size)
+        self.count -= 1
+        self.size = self.size - job.size if self.count else 0
+        if job.deadline is not None:
+            self.by_deadline.remove(job)
+        if job.device is None:
+            user, model = job.path[2], job.work.shape.model
+            del self._lines[user][self.place_in_line(job)]
+            del self.by_model[model][job]
+            if not self._lines[user]:
+                del self._lines[user]
+            if not self.by_model[model]:
+                del self.by_model[model]
+
+    def place_in_line(self, job: Job) -> int:
+        """How many of its user's queued jobs come before it."""
+        return bisect_left(self._lines.get(job.path[2], ()), job.turn, key=_turn)
+
+    def line_length(self, user: Account) -> int:
+        return len(self._lines.get(user, ()))
+
+    def front(self, typical: float, paused: Sequence[Job] = ()) -> Iterator[Job]:
+        """The first queued jobs of each class, with these paused ones, the most owed first."""
+        for priority in self._shares.ranked_classes(typical):
+            yield from self.front_of(priority, paused)
+
+    def front_of(self, priority: Account, paused: Sequence[Job] = ()) -> Iterator[Job]:
+        return islice(self._in_order(priority, paused), LOOKAHEAD_PER_CLASS)
+
+    def _in_order(self, priority: Account, paused: Sequence[Job]) -> Iterator[Job]:
+        for user in ranked_users(priority):
+            yield from (job for job in paused if job.path[2] is user)
+            yield from islice(self._lines.get(user, ()), LOOKAHEAD_PER_USER)

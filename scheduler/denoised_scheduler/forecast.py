@@ -1,0 +1,188 @@
+"""When jobs will start and finish. Nothing here walks the whole queue."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from itertools import islice
+
+from denoised_scheduler.batching import MARGIN, best_width
+from denoised_scheduler.device import Device
+from denoised_scheduler.job import Job
+from denoised_scheduler.pool import Pool
+from denoised_scheduler.rivals import Rivals
+from denoised_scheduler.values import Estimate
+
+ROUNDS = 3  # of adding the arrivals that a longer wait lets in
+MOST_PROMISES_CHECKED = 512
+MOST_SLOTS_CACHED = 64
+
+
+@dataclass(frozen=True, slots=True)
+class _Slots:
+    """The places in which one kind of job can run, by the time that each comes free."""
+
+    free_at: list[float]
+    devices: int
+    idle: list[Device]
+
+    def wait(self, jobs_ahead: int, mean_cost: float, now: float) -> float:
+        rounds, slot = divmod(jobs_ahead, len(self.free_at))
+        width = len(self.free_at) / self.devices
+        return max(self.free_at[slot] - now, 0) + rounds * mean_cost * width
+
+
+class Forecast:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._finishes: dict[Device, dict[Job, float]] = {}
+        self._slots: dict[Hashable, _Slots] = {}
+        self._promised: list[Job] | None = None
+        self._scale: float | None = None
+        self.reviewed = 0  # jobs that began to wait after this tick may preempt yet
+
+    def reset(self, device: Device | None = None) -> None:
+        """Call it when a device's batch has changed, or with no device when anything may have."""
+        if device is None:
+            self._finishes.clear()
+            self._scale = None
+        else:
+            self._finishes.pop(device, None)
+        self._slots.clear()
+        self._promised = None
+
+    def queue_changed(self) -> None:
+        self._promised = None
+
+    def estimate(self, job: Job, now: float) -> Estimate:
+        pool = self._pool
+        if job.running and job.device is not None:
+            finish = self.finishes(pool.devices[job.device], now)[job]
+            return Estimate(0, 0, max(finish - now, pool.curve(job).decode.value))
+        pool.bill(now)
+        slots = self._slots_for(job, now, preempting=self._may_preempt(job))
+        rivals = Rivals(pool, job, self._cost_per_size(job), now)
+        mean = rivals.scale * (pool.queue.size / pool.queue.count if pool.queue.count else job.size)
+        others = pool.queue.count - (pool.jobs.get(job.work.id) is job)
+        ahead = min(round(rivals.work_ahead(0) / mean), others)
+        wait = slots.wait(ahead, mean, now)
+        for _ in range(ROUNDS if wait else 0):
+            before, wait = wait, slots.wait(round(rivals.work_ahead(wait) / mean), mean, now)
+            if wait <= before:
+                break
+        if job.device is not None:
+            wait = max(wait, self.drained_at(pool.devices[job.device], now) - now)
+        elif promised := self.promised_before(job, now):
+            wait = max(wait, self._slots_for(job, now).wait(len(promised), mean, now))
+        return Estimate(ahead + 1, wait, wait + self._run_seconds(job, slots, ahead))
+
+    def finishes(self, device: Device, now: float) -> dict[Job, float]:
+        """When each running job ends, supposing that those who leave the batch are replaced."""
+        if device not in self._finishes:
+            self._finishes[device] = self._work_out_finishes(device, now) if device.batch else {}
+        return self._finishes[device]
+
+    def drained_at(self, device: Device, now: float) -> float:
+        return max(self.finishes(device, now).values(), default=now)
+
+    def promised_before(self, job: Job, now: float) -> list[Job]:
+        """The jobs whose deadlines have no room for this one to go first, the nearest first.
+
+        A job with no deadline of its own never waits for those of a lighter class.
+        """
+        if self._promised is None:
+            self._promised = self._work_out_promised(now)
+        promised = self._promised
+        if job.deadline is None:
+            return [other for other in promised if other.weight >= job.weight]
+        return promised[: promised.index(job)] if job in promised else promised
+
+    def _work_out_finishes(self, device: Device, now: float) -> dict[Job, float]:
+        batch = sorted(device.batch, key=lambda job: job.passes_left)
+        curve = self._pool.curve(batch[0])
+        each_pass = curve.pass_seconds(sum(job.work.rows for job in batch))
+        at = max(device.piece_began, now - max(each_pass, curve.decode.value))
+        at += curve.encode.value * sum(not job.encoded for job in batch)
+        finishes = {}
+        for job in batch:
+            at += job.work.images * curve.decode.value
+            finishes[job] = at + job.passes_left * each_pass
+            at += curve.encode.value
+        return finishes
+
+    def _work_out_promised(self, now: float) -> list[Job]:
+        waiting = self._pool.queue.by_deadline
+        if not waiting:
+            return []
+        slots = self._slots_for(waiting[0], now)
+        jobs = list(islice(waiting, min(8 * len(slots.free_at), MOST_PROMISES_CHECKED)))
+        scale, width = self._cost_per_size(jobs[0]), len(slots.free_at) / slots.devices
+        promised, total = 0, 0.0
+        for place, job in enumerate(jobs, 1):
+            cost = job.size * scale
+            total += cost
+            finish_in = slots.wait(place, total / place, now) + cost * width
+            if now + finish_in + (MARGIN - 1) * cost * width > job.deadline:
+                promised = place
+        return jobs[:promised]
+
+    def _may_preempt(self, job: Job) -> bool:
+        pool = self._pool
+        return job.moved > self.reviewed and pool.shares.within_share(job.path[0], pool.typical)
+
+    def _slots_for(self, job: Job, now: float, *, preempting: bool = False) -> _Slots:
+        work, weight = job.work, job.weight if preempting else 0
+        key = (work.shape, work.rows, work.images, job.solitary, weight)
+        if key not in self._slots:
+            if len(self._slots) >= MOST_SLOTS_CACHED:
+                self._slots.clear()
+            self._slots[key] = self._work_out_slots(job, weight, now)
+        return self._slots[key]
+
+    def _work_out_slots(self, job: Job, weight: float, now: float) -> _Slots:
+        pool, model = self._pool, job.work.shape.model
+        warm = [device for device in pool.devices.values() if device.takes(model)]
+        if not warm:
+            drained = (self.drained_at(device, now) for device in pool.devices.values())
+            ready = min(drained, default=now) + pool.costs.load_seconds(model)
+            return _Slots([ready] * best_width(pool, job, None), 1, [])
+        free_at: list[float] = []
+        for device in warm:
+            finishes = self.finishes(device, now)
+            if weight and pool.may_pause([j for j in finishes if j.weight < weight], device):
+                finishes = {other: at for other, at in finishes.items() if other.weight >= weight}
+            width, ends = best_width(pool, job, device), sorted(finishes.values())
+            if ends and (device.batch[0].solitary or device.batch[0].work.shape != job.work.shape):
+                ends = ends[-1:] * width
+            free_at += ([now] * width + ends)[-width:]
+        return _Slots(sorted(free_at), len(warm), [device for device in warm if not device.batch])
+
+    def _cost_per_size(self, job: Job) -> float:
+        """Sizes are times alone, as known when queued. This is for batches, as known now."""
+        if self._scale is None:
+            pool = self._pool
+            sample = list(islice(pool.queue.front(pool.typical), 8))
+            if not sample:
+                return self._cost(job) / job.size
+            self._scale = sum(map(self._cost, sample)) / sum(other.size for other in sample)
+        return self._scale
+
+    def _cost(self, job: Job) -> float:
+        pool = self._pool
+        width = min(best_width(pool, job, None), self._company(job, len(pool.devices) or 1))
+        return job.seconds(pool.curve(job), width) / width
+
+    def _company(self, job: Job, devices: int) -> int:
+        """How many jobs there are for its batch. Lighter ones are kept from swelling it."""
+        pool = self._pool
+        classes = pool.shares.classes.accounts.values()
+        peers = sum(
+            other.live for other in classes if other.weight >= job.weight or job.path[0].waiting > 1
+        )
+        jobs = min(peers, pool.live_shapes[job.work.shape]) + (job.work.id not in pool.jobs)
+        return -(-jobs // (1 if pool.policy.placement == "pack" else devices))
+
+    def _run_seconds(self, job: Job, slots: _Slots, ahead: int) -> float:
+        pool = self._pool
+        width = min(best_width(pool, job, None), self._company(job, slots.devices))
+        if job.device is None and ahead < len(slots.idle):
+            return sorted(job.seconds(pool.curve(job, d), width) for d in slots.idle)[ahead]
+        return job.seconds(pool.curve(job), width)

@@ -1,0 +1,53 @@
+"""What the scheduler knows of a live job."""
+
+from dataclasses import dataclass
+
+from denoised_scheduler.costs import Curve
+from denoised_scheduler.shares import Path
+from denoised_scheduler.values import DeviceId, Work
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    work: Work
+    path: Path
+    turn: int  # its place among its user's jobs
+    deadline: float | None = None
+    passes_done: int = 0
+    alone: bool = False
+    exclusive: bool = False
+
+    started: bool = False  # stays true if its device is lost
+    encoded: bool = False
+    device: DeviceId | None = None
+    running: bool = False
+    moved: int = 0  # orders the moments at which jobs last began to wait or to run
+    waiting_since: float = 0
+
+    size: float = 0  # the seconds that it would take alone, as of when it began to wait
+    hopeless_at: float = 0  # if it has a deadline and is still waiting then
+    booked: float = 0
+    unbilled: float = 0
+    passed_over: float = 0  # device-seconds that went to later jobs while it was next
+
+    @property
+    def weight(self) -> float:
+        return self.path[0].weight
+
+    @property
+    def passes_left(self) -> int:
+        return max(self.work.passes - self.passes_done, 0)
+
+    @property
+    def solitary(self) -> bool:
+        return self.alone or self.exclusive
+
+    def overhead(self, curve: Curve) -> float:
+        """The device time that it still needs and cannot share."""
+        encode = 0 if self.encoded else curve.encode.value
+        return encode + self.work.images * curve.decode.value
+
+    def seconds(self, curve: Curve, batch: int = 1) -> float:
+        """The time to its end, in a batch of so many jobs like it."""
+        passes = self.passes_left * curve.pass_seconds(batch * self.work.rows)
+        return passes + batch * self.overhead(curve)

@@ -1,0 +1,206 @@
+"""All live jobs and devices. Every move of a job goes through here, and is billed."""
+
+from bisect import insort
+from collections import Counter, OrderedDict
+from dataclasses import replace
+from itertools import count
+from operator import attrgetter
+
+from denoised_scheduler.costs import Average, Costs, Curve
+from denoised_scheduler.device import Device
+from denoised_scheduler.fair_queue import FairQueue
+from denoised_scheduler.job import Job
+from denoised_scheduler.limits import Limits
+from denoised_scheduler.shares import Shares
+from denoised_scheduler.values import DeviceId, JobId, ModelId, Policy, Shape, Work, WorkDone
+
+PATIENCE = 4  # how far a job may be put back, in its own run times for each device
+RATE_WINDOW = 50  # in typical jobs
+BOOKING_HORIZON = 2  # in typical jobs, so that one long job does not shut its user's others out
+BEST_CASE = 0.9  # a job is hopeless only if it would be late in this part of its predicted time
+RECENTLY_REMOVED = 1024
+
+
+class Pool:
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.jobs: dict[JobId, Job] = {}
+        self.devices: dict[DeviceId, Device] = {}
+        self.costs = Costs()
+        self.shares = Shares(policy)
+        self.queue = FairQueue(self.shares)
+        self.limits = Limits()
+        self.live_shapes: Counter[Shape] = Counter()
+        self.ticks = count(1)
+        self._typical = Average(1)
+        self._unbilled: dict[Job, None] = {}
+        self._removed: OrderedDict[JobId, Job] = OrderedDict()
+
+    @property
+    def typical(self) -> float:
+        """The seconds that recent jobs would take alone: the unit of every tolerance."""
+        return self._typical.value
+
+    @property
+    def rate_window(self) -> float:
+        return RATE_WINDOW * self.typical
+
+    def patience(self, seconds: float) -> float:
+        return PATIENCE * seconds * len(self.devices)
+
+    def curve(self, job: Job, device: Device | None = None) -> Curve:
+        return self.costs.curve(device.id if device else job.device, job.work.shape)
+
+    def running(self) -> list[Job]:
+        return [job for device in self.devices.values() for job in device.batch]
+
+    def in_use(self, model: ModelId) -> bool:
+        return any(shape.model == model for shape in self.live_shapes)
+
+    def draft(self, work: Work) -> Job:
+        """A job that is not yet added, and need never be."""
+        job = Job(work, self.shares.find(work.flow), next(self.ticks))
+        job.moved = job.turn
+        job.size = job.seconds(self.curve(job))
+        return job
+
+    def add(self, job: Job, now: float) -> None:
+        self._enter(job)
+        self._enqueue(job, now)
+
+    def remove(self, job: Job, now: float) -> None:
+        self._detach(job, now)
+        self._leave(job)
+        if job.started:  # its last piece may be reported yet
+            self._removed[job.work.id] = job
+            if len(self._removed) > RECENTLY_REMOVED:
+                self._removed.popitem(last=False)
+
+    def rewrite(self, job: Job, work: Work, now: float) -> None:
+        """Gives a job another flow or shape. It keeps its progress, and runs on if running."""
+        self.bill(now)
+        booked = job.booked
+        self._book(job, 0)
+        if not job.running:
+            self.queue.remove(job)
+        self._leave(job)
+        job.work, job.path = work, self.shares.find(work.flow)
+        self._enter(job)
+        if job.running:
+            self._book(job, booked)
+            job.moved = 0  # it won its device in another class, so it may be challenged
+        else:
+            self._enqueue(job, now)
+
+    def repoint(self, job: Job, model: ModelId, now: float) -> None:
+        self.rewrite(job, replace(job.work, shape=replace(job.work.shape, model=model)), now)
+
+    def start(self, job: Job, device: Device, now: float) -> None:
+        self._detach(job, now)
+        if not job.started:
+            self.limits.release(job.work)
+            self._typical.add(job.seconds(self.curve(job, device)))
+        if not device.batch and not device.order:
+            device.piece_began = now
+        job.started = job.running = True
+        job.device, job.moved, job.passed_over = device.id, next(self.ticks), 0
+        device.batch.append(job)
+        device.models[job.work.shape.model].used_at = now
+        self._rebook(job, device)
+
+    def pause(self, job: Job, device: Device, now: float) -> None:
+        self._detach(job, now)
+        insort(device.paused, job, key=attrgetter("turn"))
+        self._enqueue(job, now)
+
+    def may_pause(self, jobs: list[Job], device: Device) -> bool:
+        held = sum(job.work.paused_bytes for job in device.paused + jobs)
+        return held <= self.policy.max_paused_bytes and not any(job.exclusive for job in jobs)
+
+    def unbind(self, job: Job, now: float) -> None:
+        self._detach(job, now)
+        job.device, job.encoded = None, False
+        self._enqueue(job, now)
+
+    def least_seconds(self, job: Job) -> float:
+        """What it would need alone on its fastest device, on a good day."""
+        devices: list[Device | None] = [d for d in self.devices.values() if d.may_run(job)]
+        return BEST_CASE * min(job.seconds(self.curve(job, d)) for d in devices or [None])
+
+    def record(self, done: WorkDone) -> Job | None:
+        """Notes progress and time used, to be billed later. Returns one of the jobs."""
+        # By rows, so a one-image job does not pay for its eight-image batch-mate.
+        per_row = done.seconds / max(sum(done.rows.values()), 1)
+        known = None
+        for name, rows in done.rows.items():
+            job = self.jobs.get(name) or self._removed.get(name)
+            if job is None:
+                continue
+            known = job
+            job.unbilled += rows * per_row
+            self._unbilled[job] = None
+            if done.stage == "pass":
+                job.passes_done += done.passes
+            elif done.stage != "decode" and job.device == done.device:
+                # It goes on from what its log held, or from nothing.
+                job.encoded, job.passes_done = True, done.passes
+        return known
+
+    def bill(self, now: float) -> None:
+        window = self.rate_window
+        for job in self._unbilled:
+            if self.jobs.get(job.work.id) is job:
+                self.shares.charge(job.path, job.unbilled, now, window)
+                if job.running and job.device is not None:
+                    self._rebook(job, self.devices[job.device])
+            else:
+                path = self.shares.find(job.work.flow)
+                self.shares.open(path)
+                self.shares.charge(path, job.unbilled, now, window)
+                self.shares.close(path)
+            job.unbilled = 0
+        self._unbilled.clear()
+
+    def _enter(self, job: Job) -> None:
+        self.jobs[job.work.id] = job
+        self.shares.open(job.path)
+        self.live_shapes[job.work.shape] += 1
+        if not job.started:
+            self.limits.hold(job.work)
+
+    def _leave(self, job: Job) -> None:
+        del self.jobs[job.work.id]
+        self.shares.close(job.path)
+        self.live_shapes[job.work.shape] -= 1
+        if not self.live_shapes[job.work.shape]:
+            del self.live_shapes[job.work.shape]
+        if not job.started:
+            self.limits.release(job.work)
+
+    def _enqueue(self, job: Job, now: float) -> None:
+        job.size = job.seconds(self.curve(job))
+        job.moved, job.waiting_since = next(self.ticks), now
+        if job.deadline is not None:
+            job.hopeless_at = job.deadline - self.least_seconds(job)
+        self.queue.add(job)
+
+    def _detach(self, job: Job, now: float) -> None:
+        self.bill(now)
+        if not job.running:
+            self.queue.remove(job)
+        if job.device is not None:
+            device = self.devices[job.device]
+            (device.batch if job.running else device.paused).remove(job)
+            device.models[job.work.shape.model].used_at = now
+        self._book(job, 0)
+        job.running = False
+
+    def _rebook(self, job: Job, device: Device) -> None:
+        batch = len(device.batch)
+        seconds = job.seconds(self.curve(job), batch) / batch
+        self._book(job, min(seconds, BOOKING_HORIZON * self.typical))
+
+    def _book(self, job: Job, seconds: float) -> None:
+        if seconds != job.booked:
+            self.shares.book(job.path, seconds - job.booked)
+            job.booked = seconds
