@@ -3,13 +3,14 @@
 Every family makes 32×32 images by default, except FLUX, whose pipeline fixes 256×256.
 """
 
+import re
 import string
 from pathlib import Path
 
 import diffusers
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from denoised_server.engine.process_state import loading
 
@@ -150,8 +151,8 @@ def _sdxl():
 
 _SD3 = {
     "sample_size": LATENT_SIDE,
-    "in_channels": 4,
-    "out_channels": 4,
+    "in_channels": 16,
+    "out_channels": 16,
     "num_layers": 2,
     "attention_head_dim": 8,
     "num_attention_heads": 2,
@@ -166,7 +167,7 @@ _SD3 = {
 def _sd3():
     return diffusers.StableDiffusion3Pipeline(
         transformer=diffusers.SD3Transformer2DModel(**_SD3),
-        vae=_vae(scaling_factor=1.5, shift_factor=0.06),
+        vae=_vae(latent_channels=16, scaling_factor=1.5, shift_factor=0.06),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
         text_encoder=_clip(transformers.CLIPTextModelWithProjection),
         text_encoder_3=_t5(2 * WIDTH),
@@ -278,3 +279,61 @@ def save_controlnet(kind: str, folder: Path, seed: int = 1) -> Path:
                 parameter.normal_(std=0.2)
         net.save_pretrained(folder)
     return folder
+
+
+def save_single_file(folder: Path) -> tuple[Path, Path]:
+    """The "sd" pipeline as one file in Stable Diffusion's original naming, and its configs."""
+    configs = save_pipeline("sd", folder / "configs")
+    tensors = {}
+    for part, prefix, renames in (
+        ("unet", "model.diffusion_model.", _UNET_RENAMES),
+        ("vae", "first_stage_model.", _VAE_RENAMES),
+        ("text_encoder", "cond_stage_model.transformer.text_model.", {r"^text_model\.": ""}),
+    ):
+        [weights] = (configs / part).glob("*.safetensors")
+        for name, tensor in load_file(weights).items():
+            for pattern, replacement in renames.items():
+                name = re.sub(pattern, replacement, name)
+            tensors[prefix + name] = tensor.clone()
+        weights.unlink()
+    save_file(tensors, folder / "model.safetensors")
+    return folder / "model.safetensors", configs
+
+
+# For two levels of one layer each, applied in order.
+_UNET_RENAMES = {
+    r"(resnets\.\d\.)norm1": r"\1in_layers.0",
+    r"(resnets\.\d\.)conv1": r"\1in_layers.2",
+    r"(resnets\.\d\.)norm2": r"\1out_layers.0",
+    r"(resnets\.\d\.)conv2": r"\1out_layers.3",
+    "time_emb_proj": "emb_layers.1",
+    "conv_shortcut": "skip_connection",
+    "time_embedding.linear_1": "time_embed.0",
+    "time_embedding.linear_2": "time_embed.2",
+    "conv_in": "input_blocks.0.0",
+    "conv_norm_out": "out.0",
+    "conv_out": "out.2",
+    "down_blocks.0.resnets.0": "input_blocks.1.0",
+    "down_blocks.0.downsamplers.0.conv": "input_blocks.2.0.op",
+    "down_blocks.1.resnets.0": "input_blocks.3.0",
+    "down_blocks.1.attentions.0": "input_blocks.3.1",
+    "mid_block.resnets.0": "middle_block.0",
+    "mid_block.attentions.0": "middle_block.1",
+    "mid_block.resnets.1": "middle_block.2",
+    r"up_blocks.0.resnets.(\d)": r"output_blocks.\1.0",
+    r"up_blocks.0.attentions.(\d)": r"output_blocks.\1.1",
+    "up_blocks.0.upsamplers.0": "output_blocks.1.2",
+    "up_blocks.1.resnets.0": "output_blocks.2.0",
+    "up_blocks.1.resnets.1": "output_blocks.3.0",
+}
+_VAE_RENAMES = {
+    "conv_shortcut": "nin_shortcut",
+    "conv_norm_out": "norm_out",
+    "mid_block.resnets.0": "mid.block_1",
+    "mid_block.resnets.1": "mid.block_2",
+    "down_blocks": "down",
+    "up_blocks.0": "up.1",
+    "up_blocks.1": "up.0",
+    r"samplers\.0": "sample",
+    "resnets": "block",
+}

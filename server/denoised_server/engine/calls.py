@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,14 +17,14 @@ class Call:
 
     def __init__(
         self,
-        module: torch.nn.Module,
+        module: Any,
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
         shared: frozenset[str],
-        context: Hashable,
+        context: object,
     ) -> None:
         """`context` is what else must agree between calls: whose weights, and which adapters."""
-        names = _parameter_names(type(module))
+        names = _parameter_names(module.__class__)
         self.module = module
         self.arguments = {**dict(zip(names, args, strict=False)), **kwargs}
         self.shared = shared & self.arguments.keys()
@@ -44,12 +45,15 @@ class Call:
         )
 
 
-def run_together(calls: Sequence[Call], max_rows: int | None = None) -> list[Any]:
+def run_together(
+    calls: Sequence[Call], max_rows: int | None = None, *, offloaded: bool = False
+) -> list[Any]:
     """Each call's output. With `max_rows`, the module never sees more rows than that at once."""
     first = calls[0]
     rows = [call.rows for call in calls]
     total = sum(rows)
-    with torch.inference_mode():
+    # Weights that move in inference mode could never be changed or moved outside it.
+    with nullcontext() if offloaded else torch.inference_mode():
         if max_rows is not None and total > max_rows:
             output = _run_in_slices(first, _join(calls), total, max_rows)
         elif len(calls) == 1:
@@ -110,5 +114,5 @@ def _layout(value: Any) -> object:
 
 
 @functools.cache
-def _parameter_names(kind: type[torch.nn.Module]) -> list[str]:
+def _parameter_names(kind: Any) -> list[str]:
     return list(inspect.signature(kind.forward).parameters)[1:]

@@ -59,7 +59,7 @@ def describe(
 
 def _from_signature(pipeline: Pipeline, size_bytes: int) -> ModelInfo:
     """All that can be told of any pipeline."""
-    defaults = call_defaults(type(pipeline))
+    defaults = call_defaults(pipeline.__class__)
     scale = getattr(pipeline, "vae_scale_factor", 8)
     denoiser = getattr(pipeline, "unet", None) or getattr(pipeline, "transformer", None)
     latent = getattr(pipeline, "default_sample_size", None) or getattr(
@@ -68,7 +68,7 @@ def _from_signature(pipeline: Pipeline, size_bytes: int) -> ModelInfo:
     rows, columns = latent if isinstance(latent, list | tuple) else (latent or 1024 // scale,) * 2
     width = defaults.get("width") or columns * scale
     height = defaults.get("height") or rows * scale
-    guidance = guidance_argument(type(pipeline))
+    guidance = guidance_argument(pipeline.__class__)
     return ModelInfo(
         width=width,
         height=height,

@@ -64,7 +64,7 @@ class Device:
         return half
 
     def synchronize(self) -> None:
-        """Wait for queued kernels. After a fault, CUDA fails this call for the life of the process."""
+        """Wait for queued kernels. After a fault, CUDA fails this until the process ends."""
         try:
             self._wait()
         except RuntimeError as error:
@@ -73,6 +73,10 @@ class Device:
 
     def free_unused(self) -> None:
         gc.collect()
+        self.empty_cache()
+
+    def empty_cache(self) -> None:
+        """Spares the garbage collector, which holds the GIL for a good part of a second."""
         if self.torch.type == "cuda":
             torch.cuda.empty_cache()
         elif self.torch.type == "mps":

@@ -15,7 +15,7 @@ from denoised_server.engine.interface import (
     Task,
     WarmUp,
 )
-from denoised_server.engine.loading import load_model
+from denoised_server.engine.loading import load_model, one_line
 from denoised_server.engine.model import Model
 from denoised_server.engine.process_state import computing, silence_libraries
 from denoised_server.engine.runner import Runner
@@ -61,13 +61,13 @@ class DiffusersEngine:
                 slot.times = slot.times or warm_up(model)
             return slot.times
         except Exception as error:
-            if not (isinstance(error, ModelError) or is_out_of_memory(error)):
-                raise
-            message = str(
-                error if isinstance(error, ModelError) else self._too_big(slot.source, model)
-            )
+            self._device.synchronize()  # raises if the fault is the device's
+            cause = str(error) if isinstance(error, ModelError) else one_line(error)
+            failure = ModelError(f"{slot.source.source} cannot make an image from text: {cause}")
+            if is_out_of_memory(error):
+                failure = self._too_big(slot.source, model)
         self.evict(key)
-        raise ModelError(message)
+        raise failure
 
     def evict(self, key: str) -> None:
         if (model := self._shelf.placed(key)) is None:
@@ -78,8 +78,7 @@ class DiffusersEngine:
             model.weights.evict()
         self._lift_memory_limits()
         self._shelf.put_back(key)
-        del model
-        self._device.free_unused()
+        self._device.empty_cache()
 
     def forget(self, key: str) -> None:
         if (model := self._shelf.placed(key)) is not None:

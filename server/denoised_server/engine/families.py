@@ -66,7 +66,7 @@ _FAMILIES = (
         guidance=7.0,
         half=torch.bfloat16,
         pipelines=_all_modes("StableDiffusion3"),
-        # Its ControlNet inpainting pipeline is for one special ControlNet, and takes no control image.
+        # Its ControlNet inpainting pipeline serves only one special ControlNet.
         control_pipelines=_modes("StableDiffusion3ControlNetPipeline"),
         controlnet="SD3ControlNetModel",
         multi_controlnet="SD3MultiControlNetModel",

@@ -71,7 +71,7 @@ class Job:
             if warning := model.prompt_reader.warning(field, text):
                 self.reports.append(Warned(task.id, warning))
         pipeline = model.pipeline_for(task)
-        vars(pipeline)["progress_bar"] = self._progress_bar
+        pipeline.progress_bar = self._progress_bar
         if model.vae is not None:
             self._guard_vae(pipeline, model.vae)
         if model.family is not None:
@@ -80,7 +80,7 @@ class Job:
         try:
             output = pipeline(**pipeline_arguments(task, model.info, type(pipeline)))
         finally:
-            # It refers to its scheduler, and the cycle would keep tensors until the next collection.
+            # It refers to its scheduler, and that cycle would keep tensors alive.
             vars(pipeline.scheduler).pop("step", None)
         self.result = finish(task, output)
 
@@ -144,7 +144,7 @@ class Job:
         def watched(guided: Any, timestep: Any, noisy: Any, *args: Any, **kwargs: Any) -> Any:
             result = step(guided, timestep, noisy, *args, **kwargs)
             self._clean_latent = functools.partial(clean_latent, scheduler, guided, noisy, result)
-            # For a single step PixArt-α reads a second item, which multistep solvers lack.
+            # For a single step PixArt alpha reads a second item, which multistep solvers lack.
             return result if len(result) > 1 else result * 2
 
         scheduler.step = watched
@@ -187,8 +187,8 @@ class Job:
 
 
 def _stand_in(pipeline: Pipeline, name: str, **methods: Callable[..., Any]) -> Any:
-    """Give a pipeline a twin of one module, with the same class and weights. Returns the real one."""
+    """Give a pipeline a twin of one module, of the same class and weights. Returns the original."""
     module = getattr(pipeline, name)
-    twin = vars(pipeline)[name] = copy.copy(module)
+    twin = pipeline.__dict__[name] = copy.copy(module)
     vars(twin).update(methods)
     return module

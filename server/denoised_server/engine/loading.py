@@ -43,19 +43,23 @@ def _load(source: ModelSource, device: Device, speed: Speed) -> Model:
     family, kind = _pipeline_class(index, source)
     dtype = device.choose_dtype(source.dtype, family.half if family else torch.bfloat16)
 
+    use_safetensors = None if source.allow_pickle else True  # None falls back to pickles
     options: dict[str, object] = {}
     if not source.safety_checker and "safety_checker" in index:
         options["safety_checker"] = None
     if file is None:
         options |= {
             "variant": source.variant,
-            "use_safetensors": None if source.allow_pickle else True,
+            "use_safetensors": use_safetensors,
             "trust_remote_code": source.trust_remote_code,
         }
         folder = sources.fetch_pipeline(source, **options)
-        for part in (index.keys() - options.keys()) if not source.allow_pickle else ():
-            if (folder / part).is_dir():
-                sources.refuse_pickles(folder / part, source.source)
+    # A single file's missing parts are taken from the folder of its configs.
+    parts = folder if file is None else sources.local_path(config)
+    if parts is not None and not source.allow_pickle:
+        for part in index.keys() - options.keys():
+            if (parts / part).is_dir():
+                sources.refuse_pickles(parts / part, config)
     # Downloads can take long, so they come before the lock that other loads wait for.
     loras = {
         name: sources.fetch_adapter(place, ["*"], source.allow_pickle)
@@ -77,7 +81,8 @@ def _load(source: ModelSource, device: Device, speed: Speed) -> Model:
                 str(file), config=config, revision=source.revision, dtype=dtype, **options
             )
         controlnets = {
-            name: _load_controlnet(name, path, family, dtype) for name, path in controls.items()
+            name: _load_controlnet(name, path, family, dtype=dtype, use_safetensors=use_safetensors)
+            for name, path in controls.items()
         }
         return Model(pipeline, family, loras, controlnets, source, device, dtype, speed)
 
@@ -101,8 +106,7 @@ def _guess_config(file: Path) -> str:
 
 def _pipeline_class(index: dict[str, Any], source: ModelSource) -> tuple[Family | None, Any]:
     name = index["_class_name"]
-    libraries = {part[0] for part in index.values() if isinstance(part, list) and len(part) == 2}
-    own_code = not isinstance(name, str) or not all(map(_is_installed_library, libraries))
+    own_code = not isinstance(name, str) or any(map(_is_custom_part, index.values()))
     if own_code and not source.trust_remote_code:
         raise ModelError(
             f"{source.source} comes with its own Python code; "
@@ -123,20 +127,24 @@ def _pipeline_class(index: dict[str, Any], source: ModelSource) -> tuple[Family 
     return None, kind
 
 
-def _is_installed_library(name: str | None) -> bool:
-    return name in (None, "diffusers", "transformers") or hasattr(diffusers.pipelines, str(name))
+def _is_custom_part(entry: object) -> bool:
+    match entry:
+        case [str(module), str(kind)] if kind[:1].isupper():
+            known = module in ("diffusers", "transformers") or hasattr(diffusers.pipelines, module)
+            return not known
+    return False
 
 
-def _load_controlnet(name: str, path: Path, family: Family | None, dtype: torch.dtype) -> Any:
+def _load_controlnet(name: str, path: Path, family: Family | None, **options: object) -> Any:
     if family is None or not family.controlnet:
         raise ModelError(f"this kind of model takes no ControlNets; remove {name!r}")
     kind = getattr(diffusers, family.controlnet)
     if path.is_file():
-        return kind.from_single_file(str(path), dtype=dtype)
+        return kind.from_single_file(str(path), **options)
     config = kind.load_config(path)
     if config.get("_class_name") != family.controlnet or config.get("num_mode"):
         raise ModelError(
             f"ControlNet {name!r} is for another kind of model, or is a union of several; "
             f"this model needs a plain {family.controlnet}"
         )
-    return kind.from_pretrained(path, dtype=dtype)
+    return kind.from_pretrained(path, **options)

@@ -15,7 +15,7 @@ Selection = tuple[tuple[str, float], ...]
 class Loras:
     def __init__(self, pipeline: Pipeline, files: Mapping[str, Path]) -> None:
         # PEFT uses an adapter's name as a module's, so the operator's names may not be valid.
-        self._adapters = {name: f"adapter{index}x" for index, name in enumerate(files)}
+        self._adapters = {name: f"adapter{index}" for index, name in enumerate(files)}
         self._layers: list[Any] = []
         self._active: Selection | None = None
         for name, path in files.items():

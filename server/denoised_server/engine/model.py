@@ -1,6 +1,7 @@
 """One model: its stock pipelines, which share one set of weights, and the state around them."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Mapping
 from pathlib import Path
@@ -41,7 +42,7 @@ class Model:
         self.loras = Loras(pipeline, loras)
         self.prompt_reader = PromptReader(pipeline)
         self.previewer: Previewer | None = None
-        # The most rows that a pass may have, by width and height, once a pass has run out of memory.
+        # The most rows in a pass, by width and height, once one has run out of memory.
         self.row_limits: dict[tuple[int, int], int] = {}
         vae = getattr(pipeline, "vae", None)
         self.vae = None if vae is None else GuardedVae(vae, device)
@@ -49,7 +50,8 @@ class Model:
         self._controlnets = controlnets
         self._samplers = build_samplers(pipeline.scheduler, family) if family else {}
         self._prompt_cache = PromptCache(self.loras)
-        self._templates = self._build_templates(family, speed) if family else {}
+        self._caches_prompts = family is not None and speed == "tuned"
+        self._templates = self._build_templates(family) if family else {}
 
         self.weights = Weights(pipeline, controlnets, source.offload)
         self.weights.detach_from_files()
@@ -61,14 +63,14 @@ class Model:
                 fuse_projections(pipeline.unet)
         self.host_bytes = self.weights.host_bytes
         self.info = describe(pipeline, family, self._samplers, source, self.weights.device_bytes)
-        self._attention = [
+        self._attention: list[tuple[Any, Any]] = [
             (part, part.attn_processors)
             for part in self.weights.modules
             if family is None and hasattr(part, "set_attn_processor")
         ]
 
     def pipeline_for(self, task: Task) -> Pipeline:
-        """A shallow copy of the right stock pipeline, with the task's own sampler and ControlNets."""
+        """A shallow copy of a stock pipeline, with the task's own sampler and ControlNets."""
         mode = Mode.TEXT_TO_IMAGE
         if task.init_image is not None:
             mode = Mode.IMAGE_TO_IMAGE if task.mask is None else Mode.INPAINTING
@@ -78,6 +80,8 @@ class Model:
         own = vars(pipeline)  # plain assignment would also rewrite the pipeline's config
         own["scheduler"] = copy.deepcopy(self._samplers[sampler] if sampler else template.scheduler)
         own["maybe_free_model_hooks"] = lambda: None  # `settle` does it, on the real modules
+        if self._caches_prompts:
+            own["encode_prompt"] = self._prompt_cache.wrap(template.encode_prompt)
         if self.family and task.controls:
             nets = [self._controlnets[control.name] for control in task.controls]
             several = getattr(diffusers.models, self.family.multi_controlnet)
@@ -85,14 +89,14 @@ class Model:
         return pipeline
 
     def settle(self) -> None:
-        """Undo what a pipeline does to shared modules for the length of a call, however it ended."""
+        """Undo what a pipeline does to shared modules during a call, however that ended."""
         if self.info.exclusive:
             for part, processors in self._attention:
                 part.set_attn_processor(dict(processors))
             self.pipeline.maybe_free_model_hooks()
 
     def repair(self) -> None:
-        """After an error: SDXL upcasts the shared VAE to use it, and casts it back only on success."""
+        """After an error: SDXL upcasts the shared VAE, and casts it back only on success."""
         if self.vae is not None and getattr(self.pipeline.vae.config, "force_upcast", False):
             self.pipeline.vae.to(dtype=self._dtype)
 
@@ -104,7 +108,7 @@ class Model:
         if self.vae is not None:
             self.vae.forget_limits()
 
-    def _build_templates(self, family: Family, speed: Speed) -> dict[tuple[Mode, bool], Pipeline]:
+    def _build_templates(self, family: Family) -> dict[tuple[Mode, bool], Pipeline]:
         names = {(mode, False): name for mode, name in family.pipelines.items()}
         parts = {**self.pipeline.config, **self.pipeline.components}
         if self._controlnets:
@@ -116,7 +120,12 @@ class Model:
             kind = getattr(diffusers, name)
             taken = inspect.signature(kind.__init__).parameters
             template = kind(**{part: value for part, value in parts.items() if part in taken})
-            if speed == "tuned":
-                template.encode_prompt = self._prompt_cache.wrap(template.encode_prompt)
+            template.__class__ = _on_device(kind, self.device.torch)
             templates[key] = template
         return templates
+
+
+@functools.cache
+def _on_device(kind: type, device: torch.device) -> type:
+    """A stock pipeline finds its device by walking all its layers, several times a call."""
+    return type(kind.__name__, (kind,), {"_execution_device": device})

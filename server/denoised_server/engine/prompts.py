@@ -14,7 +14,7 @@ class PromptReader:
     """Goes by the text encoder that reads furthest: beside T5, CLIP only gives a summary."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        sequence_length = call_defaults(type(pipeline)).get("max_sequence_length")
+        sequence_length = call_defaults(pipeline.__class__).get("max_sequence_length")
         self._tokenizer: Any = None
         self._limit = 0
         for name, tokenizer in pipeline.components.items():
@@ -36,4 +36,4 @@ class PromptReader:
             return None
         rest = text[tokens.offset_mapping[self._limit][0] :].strip()
         quoted = rest[:_QUOTED_CHARACTERS] + ("…" if len(rest) > _QUOTED_CHARACTERS else "")
-        return f'{field} is longer than the {self._limit} tokens that the model reads; cut at "{quoted}"'
+        return f'the model reads {self._limit} tokens, so {field} was cut before "{quoted}"'

@@ -135,7 +135,7 @@ class Runner:
         return job.task.id in self._started and job not in self._failures
 
     def _answer(self, jobs: list[Job]) -> None:
-        """Run calls that fit together, in as many parts as memory demands, and resume their jobs."""
+        """Run calls that fit together, in as many parts as memory demands. Resume their jobs."""
         limits, size = jobs[0].model.row_limits, (jobs[0].task.width, jobs[0].task.height)
         pending = list(jobs)
         while pending:
@@ -161,12 +161,13 @@ class Runner:
             del pending[: len(part)]
 
     def _forward(self, jobs: list[Job], max_rows: int | None) -> list[Any] | Failed:
+        first, calls = jobs[0], [job.call for job in jobs if job.call]
         try:
-            if not jobs[0].waits_for_control:
-                jobs[0].model.loras.use(jobs[0].task.loras)
-            return run_together([job.call for job in jobs if job.call], max_rows)
+            if not first.waits_for_control:
+                first.model.loras.use(first.task.loras)
+            return run_together(calls, max_rows, offloaded=first.model.info.exclusive)
         except Exception as error:
-            return self._judge(jobs[0], Stage.PASS, error)
+            return self._judge(first, Stage.PASS, error)
 
     def _resume(self, job: Job, answer: Any = None) -> None:
         stage = job.stage
@@ -180,6 +181,7 @@ class Runner:
         job.model.repair()
         if failure.reason == "OUT_OF_MEMORY" and job.task.id not in self._restarted:
             self._restarted.add(job.task.id)
+            job.reports.clear()  # the next attempt repeats them
             self._rewind(job.task.id)
             self._recover_memory(stage, [job])
         else:

@@ -9,7 +9,7 @@ from denoised_server.engine.families import Family
 
 Scheduler = Any
 
-_PLAIN_SIGMAS = {
+_PLAIN_SIGMAS: dict[str, object] = {
     "use_karras_sigmas": False,
     "use_exponential_sigmas": False,
     "use_beta_sigmas": False,
@@ -31,7 +31,7 @@ _NOISE_SAMPLERS: dict[str, tuple[str, dict[str, object]]] = {
 
 
 class _NoisesLikeFlowEuler:
-    """Flow pipelines noise an input image through a method that multistep solvers name otherwise."""
+    """Flow pipelines noise an input image by a method that multistep solvers name otherwise."""
 
     add_noise: Any
 

@@ -1,4 +1,4 @@
-"""A job's log of denoiser outputs, from which its pipeline can be run again without the denoiser."""
+"""A job's log of denoiser outputs, from which its pipeline can be run again cheaply."""
 
 import hashlib
 from collections import deque

@@ -2,7 +2,6 @@
 
 import math
 
-from denoised_server.engine.devices import is_out_of_memory
 from denoised_server.engine.interface import Failed, ModelError, Stage, Task, WarmUp, Worked
 from denoised_server.engine.loading import one_line
 from denoised_server.engine.model import Model
@@ -18,12 +17,7 @@ def warm_up(model: Model) -> WarmUp:
     """Raises MemoryError if one image of the default size does not fit."""
     info = model.info
     if model.family is not None:
-        try:
-            model.previewer = Previewer(model.pipeline, model.family, model.device.torch)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            raise ModelError(f"the model's VAE does not work: {one_line(error)}") from error
+        model.previewer = Previewer(model.pipeline, model.family, model.device.torch)
         if min(info.width, info.height) > 2 * _SMALL_SIDE:
             side = math.lcm(_SMALL_SIDE, info.size_multiple)
             _time_job(model, side, side)
@@ -49,5 +43,5 @@ def _time_job(model: Model, width: int, height: int) -> WarmUp:
                     raise MemoryError
                 # NaN from one step at this prompt and seed says little about real jobs.
                 case Failed(reason="INTERNAL"):
-                    raise ModelError(f"the model cannot make an image from text: {report.message}")
+                    raise ModelError(report.message)
     return WarmUp(rows, seconds[Stage.ENCODE], seconds[Stage.PASS], seconds[Stage.DECODE])

@@ -64,7 +64,7 @@ class Weights:
 
     def fingerprint(self, *settings: object) -> bytes:
         """Samples every tensor, since hashing them whole would take as long as loading them."""
-        configs = [
+        configs: list[Any] = [
             self._pipeline.scheduler,
             *(p for p in self.modules if hasattr(p, "save_config")),
         ]

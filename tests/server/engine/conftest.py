@@ -1,0 +1,96 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from denoised_server.engine import arguments, job
+from denoised_server.engine.diffusers_engine import DiffusersEngine
+from denoised_server.engine.interface import EngineOptions, ModelSource
+from denoised_server.engine.process_state import silence_libraries
+from tests.server.engine.harness import Stock
+from tests.support.pipelines import save_controlnet, save_lora, save_pipeline
+
+
+class Zoo:
+    """Builds each tiny model once. A key is a kind, with "+" for its LoRAs and ControlNets."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        self._sources = {"demo": ModelSource("demo")}
+        self._stock = {}
+        self._engines = {}
+
+    def source(self, key, **changes):
+        if key not in self._sources:
+            self._sources[key] = self._build(key)
+        return replace(self._sources[key], **changes)
+
+    def stock(self, key):
+        if key not in self._stock:
+            self._stock[key] = Stock(self.source(key))
+        return self._stock[key]
+
+    def engine(self, key, speed="exact"):
+        """Shared between tests, which must leave no job in it."""
+        if (key, speed) not in self._engines:
+            self._engines[key, speed] = self.new_engine(key, EngineOptions("cpu", speed))
+        return self._engines[key, speed]
+
+    def new_engine(self, key, options=None, **changes):
+        engine = DiffusersEngine(options or EngineOptions("cpu", "exact"))
+        engine.read(key, self.source(key, **changes))
+        engine.place(key)
+        return engine
+
+    def info(self, key):
+        return self.engine(key).read(key, self.source(key))
+
+    def _build(self, key):
+        kind, folder = key.rstrip("+"), self._folder / key
+        if kind == key:
+            return ModelSource(str(save_pipeline(kind, folder)))
+        loras = {
+            "ink": save_lora(kind, folder / "ink.safetensors", seed=1, text_encoder=True),
+            "oil": save_lora(kind, folder / "oil.safetensors", seed=2),
+        }
+        nets = {
+            "edges": save_controlnet(kind, folder / "edges", seed=3),
+            "pose": save_controlnet(kind, folder / "pose", seed=4),
+        }
+        return self.source(
+            kind,
+            loras={name: str(path) for name, path in loras.items()},
+            controlnets={name: str(path) for name, path in nets.items()},
+        )
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    silence_libraries()
+    return Zoo(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture
+def floats(monkeypatch):
+    """Each finished job's images before they are rounded to eight bits."""
+    seen = {}
+
+    def finish(task, output):
+        seen[task.id] = np.array(output.images)
+        return arguments.finish(task, output)
+
+    monkeypatch.setattr(job, "finish", finish)
+    return seen
+
+
+@pytest.fixture
+def before(request):
+    """Run a function on the first input of every call of a module, until the test ends."""
+
+    def watch(module, function):
+        def hook(_, args, kwargs):
+            function((*args, *kwargs.values())[0])
+
+        request.addfinalizer(module.register_forward_pre_hook(hook, with_kwargs=True).remove)
+
+    return watch

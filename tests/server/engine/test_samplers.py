@@ -1,0 +1,78 @@
+"""Every sampler that a model offers really works on it, and yields its clean latent."""
+
+import inspect
+
+import pytest
+import torch
+
+from denoised_server.engine.interface import SAMPLERS
+from denoised_server.engine.samplers import clean_latent
+from tests.server.engine.harness import model_of, task
+
+KINDS = ("sd", "sdxl", "sd3", "flux", "schnell", "pixart-sigma", "demo")
+TARGET = torch.randn(1, 4, 4, 4, generator=torch.Generator().manual_seed(0))
+
+
+def perfect_prediction(scheduler, noisy, timestep):
+    """What a denoiser would say that had been trained on TARGET alone."""
+    if scheduler.config.get("prediction_type", "flow_prediction") == "flow_prediction":
+        return (noisy - TARGET) / scheduler.sigmas[scheduler.step_index or 0]
+    scaled = scheduler.scale_model_input(noisy, timestep)
+    if hasattr(scheduler, "sigmas"):
+        signal = 1 / (1 + scheduler.sigmas[scheduler.step_index or 0].double() ** 2)
+    else:
+        signal = scheduler.alphas_cumprod[timestep]
+    noise = (scaled - signal.sqrt() * TARGET) / (1 - signal).sqrt()
+    if scheduler.config.prediction_type == "epsilon":
+        return noise
+    return signal.sqrt() * noise - (1 - signal).sqrt() * TARGET
+
+
+def sample(zoo, kind, sampler, steps):
+    """The estimate after each step, and the last latent."""
+    model = model_of(zoo.engine(kind), kind)
+    scheduler = model.pipeline_for(task("a", kind, sampler=sampler)).scheduler
+    shifts = "mu" in inspect.signature(scheduler.set_timesteps).parameters and kind == "flux"
+    scheduler.set_timesteps(steps, **({"mu": 1.15} if shifts else {}))
+    torch.manual_seed(0)
+    latent = torch.randn_like(TARGET) * getattr(scheduler, "init_noise_sigma", 1)
+    estimates = []
+    for timestep in scheduler.timesteps:
+        guided = perfect_prediction(scheduler, latent, timestep)
+        result = scheduler.step(guided, timestep, latent, return_dict=False)
+        estimates.append(clean_latent(scheduler, guided, latent, result))
+        latent = result[0]
+    return estimates, latent
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_with_a_perfect_denoiser_each_sampler_knows_the_image_from_the_first_step(zoo, kind):
+    for sampler in zoo.info(kind).samplers:
+        estimates, latent = sample(zoo, kind, sampler, steps=8)
+        assert max((estimate - TARGET).abs().max() for estimate in estimates) < 0.01, sampler
+        assert (latent - TARGET).abs().mean() < 0.05, sampler
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_sampler_takes_from_one_step_to_the_most_that_is_offered(zoo, kind):
+    info = zoo.info(kind)
+    for sampler in info.samplers:
+        for steps in (1, info.sampler_max_steps.get(sampler, info.max_steps)):
+            assert sample(zoo, kind, sampler, steps)[1].isfinite().all(), (sampler, steps)
+
+
+@pytest.mark.parametrize(
+    ("kind", "default", "offered"),
+    [
+        ("sd", "dpmpp_2m", SAMPLERS),  # its own is PNDM
+        ("sdxl", "euler", SAMPLERS),
+        ("lcm", "lcm", SAMPLERS),
+        ("demo", "euler", SAMPLERS[:-1]),
+        ("sd3", "euler", ("euler", "unipc", "dpmpp_2m")),
+        ("flux", "euler", ("euler", "unipc")),
+        ("pag", "", ()),
+    ],
+)
+def test_a_model_offers_the_samplers_that_suit_it(zoo, kind, default, offered):
+    info = zoo.info(kind)
+    assert (info.sampler, set(info.samplers)) == (default, set(offered))

@@ -1,0 +1,124 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import safetensors.torch
+
+from denoised_server.engine.interface import (
+    SAMPLERS,
+    Checkpoint,
+    EngineOptions,
+    Previewed,
+    Stage,
+    Stepped,
+)
+from tests.server.engine.harness import FAMILIES, finish, log_of, run, task
+from tests.support.pipelines import save_pipeline
+
+JOB = task("a", "sd", steps=4)
+
+
+@pytest.fixture(scope="module")
+def eager(zoo):
+    """Logs after every pass."""
+    return zoo.new_engine("sd", EngineOptions("cpu", "exact", checkpoint_seconds=0))
+
+
+@pytest.fixture(scope="module")
+def whole(eager):
+    return run(eager, JOB)
+
+
+@pytest.fixture(scope="module")
+def log(whole):
+    return tuple(segment.data for segment in whole.of(Checkpoint))
+
+
+def replayed(result):
+    return sum(worked.passes for worked in result.work(Stage.REPLAY))
+
+
+@pytest.mark.parametrize(
+    ("kind", "sampler"), [*(("sd", s) for s in SAMPLERS), *((k, "euler") for k in FAMILIES[1:])]
+)
+def test_a_resumed_job_repeats_no_pass_and_gives_the_same_image(zoo, floats, kind, sampler):
+    engine, job = zoo.engine(kind), task("a", kind, sampler=sampler)
+    passes = len(run(engine, job).work(Stage.PASS))
+    result = run(engine, replace(job, id="b", log=log_of(engine, job, passes=2)))
+    assert (replayed(result), len(result.work(Stage.PASS))) == (2, passes - 2)
+    assert np.array_equal(floats["a"], floats["b"])
+
+
+def test_a_short_job_never_logs(zoo):
+    patient = zoo.new_engine("sd", EngineOptions("cpu", checkpoint_seconds=3600))
+    assert not run(patient, JOB).of(Checkpoint)
+
+
+def test_a_segment_is_plain_safetensors_of_the_passes_since_the_last(whole, log):
+    assert [segment.index for segment in whole.of(Checkpoint)] == [0, 1, 2, 3]
+    assert safetensors.torch.load(log[2])["outputs"].shape == (1, 2, 4, 16, 16)
+
+
+def test_another_engine_replays_in_one_piece_with_no_stale_previews(zoo, whole, log):
+    result = run(zoo.engine("sd"), replace(JOB, log=log[:3], preview_every=1))
+    assert [worked.passes for worked in result.work(Stage.REPLAY)] == [3]
+    assert [preview.step for preview in result.of(Previewed)] == [4]
+    assert result.of(Stepped)[-1].step == 4
+    assert np.array_equal(result.images("a"), whole.images("a"))
+
+
+def test_a_whole_log_leaves_only_decoding(eager, whole, log):
+    result = run(eager, replace(JOB, log=log))
+    assert not result.work(Stage.PASS)
+    assert np.array_equal(result.images("a"), whole.images("a"))
+
+
+def _flip_a_bit(data):
+    middle = len(data) // 2
+    return data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda log: _flip_a_bit(log[1]),
+        lambda log: log[1][:-1],
+        lambda log: b"",
+        lambda log: safetensors.torch.save({}),
+        lambda log: log[2],
+    ],
+    ids=["flipped", "truncated", "empty", "other tensors", "out of place"],
+)
+def test_a_bad_segment_ends_the_log_and_is_replaced(eager, whole, log, damage):
+    result = run(eager, replace(JOB, log=(log[0], damage(log), log[2])))
+    assert replayed(result) == 1
+    assert [(s.index, s.data) for s in result.of(Checkpoint)] == list(enumerate(log))[1:]
+    assert np.array_equal(result.images("a"), whole.images("a"))
+
+
+@pytest.mark.parametrize("change", [{"seed": 8}, {"prompt": "a dog"}, {"width": 40}], ids=str)
+def test_the_log_of_another_job_is_not_used(eager, log, change):
+    assert replayed(run(eager, replace(JOB, log=log, **change))) == 0
+
+
+@pytest.mark.parametrize("other", ["weights", "dtype", "speed", "library"])
+def test_the_log_of_another_model_is_not_used(zoo, log, tmp_path, monkeypatch, other):
+    changes = {"dtype": "bfloat16"} if other == "dtype" else {}
+    if other == "weights":
+        changes["source"] = str(save_pipeline("sd", tmp_path, seed=1))
+    if other == "library":
+        monkeypatch.setattr("denoised_server.engine.weights.version", lambda name: "0.1")
+    options = EngineOptions("cpu", "tuned" if other == "speed" else "exact")
+    result = run(zoo.new_engine("sd", options, **changes), replace(JOB, log=log))
+    assert (replayed(result), len(result.work(Stage.PASS))) == (0, 4)
+
+
+def test_a_checkpoint_on_demand_reports_only_what_is_new(zoo):
+    engine = zoo.engine("sd")
+    engine.add(JOB)
+    engine.advance(["a"])
+    assert engine.checkpoint() == []
+    engine.advance(["a"])
+    assert [segment.index for segment in engine.checkpoint()] == [0]
+    assert engine.checkpoint() == []
+    finish(engine, "a")
