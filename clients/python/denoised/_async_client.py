@@ -202,6 +202,7 @@ class AsyncClient:
         try:
             while True:
                 if image := joiner.add(await self._connection.read(replies, pb.ImageChunk)):
+                    await self._connection.read_to_end(replies)
                     return image
         finally:
             replies.cancel()

@@ -1,10 +1,11 @@
 """Calls to one server, and when to try them again."""
 
+import logging
 import math
 import random
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import grpc
@@ -16,6 +17,8 @@ from denoised._transport import Replies, Transport
 from denoised.errors import DenoisedError, UnavailableError
 
 _Reply = TypeVar("_Reply", bound=Message)
+
+_log = logging.getLogger("denoised")
 
 _CALL_TIMEOUT = 60.0
 # A server that has never answered is more likely a wrong address than a restart.
@@ -29,13 +32,13 @@ class Connection:
         self.transport = transport
         self._endpoint = endpoint
         self._retry_for = retry_for
-        self._has_answered = False
+        self.has_answered = False
         self._closed = False
 
     @property
     def patience(self) -> float:
         """For how many seconds to retry."""
-        if self._has_answered:
+        if self.has_answered:
             return self._retry_for
         return min(self._retry_for, _FIRST_CONTACT_PATIENCE)
 
@@ -73,6 +76,15 @@ class Connection:
             raise connection_lost(self._endpoint)
         return reply.FromString(body)
 
+    async def read_to_end(self, replies: Replies) -> None:
+        """Lets a call end by itself after its last reply.
+
+        Hanging up instead would count as an error in proxies, and could leave the call among the
+        server's open streams when our next one arrives.
+        """
+        with suppress(grpc.RpcError):
+            await replies.read()
+
     async def close(self) -> None:
         self._closed = True
         await self.transport.close()
@@ -88,9 +100,9 @@ class Connection:
             yield
         except grpc.RpcError as failure:
             error = error_of(failure, self._endpoint)
-            self._has_answered |= error.reason not in (UNREACHABLE, CONNECTION_LOST)
+            self.has_answered |= error.reason not in (UNREACHABLE, CONNECTION_LOST)
             raise error from None
-        self._has_answered = True
+        self.has_answered = True
 
 
 class Backoff:
@@ -107,11 +119,14 @@ class Backoff:
 
     async def wait_or_raise(self, error: DenoisedError) -> None:
         now = time.monotonic()
+        is_first = self._since is None
         if self._since is None:
             self._since = now
         # Jitter, so that the clients of a restarted server do not all return at once.
         delay = max(error.retry_after or 0, self._delay) * random.uniform(1, 1.25)
         if now + delay > min(self._since + self._connection.patience, self._deadline):
             raise error
+        if is_first and self._connection.has_answered:
+            _log.info("%s; retrying for up to %g s", error, self._connection.patience)
         self._delay = min(self._delay * 2, _LONGEST_DELAY)
         await self._connection.transport.sleep(delay)

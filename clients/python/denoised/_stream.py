@@ -122,7 +122,11 @@ class AsyncJobStream:
             method = "Generate" if isinstance(request, pb.GenerateRequest) else "WatchJob"
             timeout = None if self._deadline == math.inf else self._deadline - time.monotonic()
             self._replies = self._connection.stream(f"ImageService/{method}", request, timeout)
-        return await self._connection.read(self._replies, pb.JobEvent)
+        replies = self._replies
+        message = await self._connection.read(replies, pb.JobEvent)
+        if message.HasField("finished"):
+            await self._connection.read_to_end(replies)
+        return message
 
     async def _recover(self, error: errors.DenoisedError) -> None:
         if self._job is None:
@@ -131,7 +135,8 @@ class AsyncJobStream:
             if isinstance(error, errors.QueueFullError):
                 raise error
         elif isinstance(self._request, pb.GenerateRequest):
-            if not self._request.spec.detach:
+            # The job's own spec counts too: an idempotency key may have found a submitted job.
+            if not (self._request.spec.detach or self._job.spec.detach):
                 raise errors.UnavailableError(
                     f"{error}, which cancels job {self._job.id}; a detached job would go on",
                     reason=error.reason,

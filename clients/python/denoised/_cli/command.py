@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import logging
 import math
 import os
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from denoised import Client
-from denoised._cli.terminal import fail
+from denoised._cli.terminal import fail, note
 from denoised.errors import DenoisedError
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -22,6 +23,12 @@ def option(panel: str, help: str, *names: str, metavar: str | None = None) -> An
     return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel)
 
 
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
+_NOTES = _Notes()
 _server = functools.partial(option, "Server")
 
 
@@ -39,6 +46,10 @@ class Server:
     def connect(self) -> Client:
         # gRPC would log each failed handshake beside our one line.
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+        # The client logs when it waits out an outage, which would otherwise look like a hang.
+        log = logging.getLogger("denoised")
+        log.setLevel(logging.INFO)
+        log.addHandler(_NOTES)
         return Client(**dataclasses.asdict(self))
 
 
@@ -68,6 +79,8 @@ def client_command(function: Callable[..., None]) -> Callable[..., None]:
             fail(f"{error}{wait}")
         except (OSError, ValueError) as error:
             fail(str(error))
+        except Exception as error:
+            fail(f"unexpected {type(error).__name__}: {error}")
 
     spread = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in parameters]
     command.__signature__ = inspect.Signature(spread)  # type: ignore[attr-defined]

@@ -39,13 +39,13 @@ def generate(
         check_writable(preview_file)
         options["preview_every"] = spec.preview_every or 1
     with server.connect() as client, client.stream(prompt, **options) as stream:
-        job_id = stream.job.id
-        if detach:
+        job_id, detached = stream.job.id, stream.job.spec.detach
+        if detached:
             note(f"job {job_id} is detached; `denoised jobs watch {job_id}` returns to it")
         try:
             job = follow(stream, quiet, preview_file)
         except KeyboardInterrupt:
-            note(f"job {job_id} goes on" if detach else f"cancelled job {job_id}")
+            note(f"job {job_id} goes on" if detached else f"cancelled job {job_id}")
             raise
     if not quiet and job.finish_time:
         seconds = (job.finish_time - job.create_time).total_seconds()
