@@ -9,7 +9,6 @@ from denoised_scheduler.shares import rank
 
 log = logging.getLogger(__name__)
 
-MARGIN = 1.1  # on predicted times, where a deadline rests on them
 
 
 def has_room(pool: Pool, device: Device) -> bool:
@@ -70,7 +69,7 @@ def _obstacle(pool: Pool, job: Job, mates: list[Job], device: Device, now: float
         return "a bigger batch is not known to raise throughput"
     for member in batch:
         if member.deadline is not None and (
-            now + MARGIN * _seconds_among(pool, member, batch, device) > member.deadline
+            now + _seconds_among(pool, member, batch, device) > member.deadline
         ):
             return "a job would miss its deadline"
     if _crowds_heavier_class(pool, job, batch, device):
@@ -84,6 +83,8 @@ def _crowds_heavier_class(pool: Pool, job: Job, batch: list[Job], device: Device
     priority, typical = heavy.path[0], pool.typical
     if heavy.weight <= job.weight:
         return False
+    if job.deadline is not None and all(member.deadline is not None for member in batch):
+        return False  # each has said how long it may take, and that has been checked
     owed = rank(job.path[0], typical) <= rank(priority, typical)
     if owed and (priority.waiting or not pool.shares.within_share(priority, typical)):
         return False

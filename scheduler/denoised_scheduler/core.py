@@ -156,8 +156,8 @@ class Scheduler:
             pool.limits.hold(known.work)
             self._raise_if_full(refusal)
         pool.rewrite(known, work, now)
-        if gain > 0 and known.running and known.device is not None:
-            device = pool.devices[known.device]
+        if gain > 0 and known.running:
+            device = pool.home(known)
             if len(device.batch) > 1 and pool.may_pause([known], device):
                 pool.pause(known, device, now)  # to challenge its batch-mates as a newcomer would
         self._changed()

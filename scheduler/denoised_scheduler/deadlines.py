@@ -6,24 +6,26 @@ from denoised_scheduler.job import Job
 from denoised_scheduler.pool import Pool
 from denoised_scheduler.values import Estimate, Missed, WouldMissDeadline
 
+CAUTION = 1.25  # on the wait, or half of the jobs admitted at the limit would be late
+
 
 def check_deadline(estimate: Estimate, allowed: float, idle_run: float) -> None:
-    if estimate.finish_in <= allowed:
+    wait, run = CAUTION * estimate.start_in, estimate.finish_in - estimate.start_in
+    if wait + run <= allowed:
         return
-    wait, run = estimate.start_in, estimate.finish_in - estimate.start_in
     message = (
-        f"would finish in about {_seconds(estimate.finish_in)}: {_seconds(wait)} waiting, "
+        f"would finish in about {_seconds(wait + run)}: {_seconds(wait)} waiting, "
         f"{_seconds(run)} running; you allowed {_seconds(allowed)}"
     )
-    retry_after = estimate.finish_in - allowed if idle_run <= allowed else None
+    retry_after = wait + run - allowed if idle_run <= allowed else None
     raise WouldMissDeadline(message, wait, run, retry_after)
 
 
 def remove_hopeless(pool: Pool, now: float) -> Iterator[Missed]:
     for job in pool.running():
-        if job.deadline is not None and job.device is not None:
+        if job.deadline is not None:
             # The piece under way is part of what is left, and some of it is done.
-            began = pool.devices[job.device].piece_began
+            began = pool.home(job).piece_began
             if now >= job.deadline or began + pool.least_seconds(job) > job.deadline:
                 yield _give_up(pool, job, job.deadline, now)
     waiting = pool.queue.by_deadline

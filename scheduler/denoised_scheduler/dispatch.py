@@ -4,9 +4,9 @@ import logging
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from denoised_scheduler.batching import MARGIN, has_room, may_join, shed
+from denoised_scheduler.batching import has_room, may_join, shed
 from denoised_scheduler.device import Device
-from denoised_scheduler.forecast import Forecast
+from denoised_scheduler.forecast import MARGIN, Forecast
 from denoised_scheduler.job import Job
 from denoised_scheduler.pool import PATIENCE, Pool
 from denoised_scheduler.preemption import Preemption

@@ -4,16 +4,20 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import islice
 
-from denoised_scheduler.batching import MARGIN, best_width
+from denoised_scheduler.batching import best_width
 from denoised_scheduler.device import Device
 from denoised_scheduler.job import Job
 from denoised_scheduler.pool import Pool
 from denoised_scheduler.rivals import Rivals
 from denoised_scheduler.values import Estimate
 
+MARGIN = 1.4  # on predicted run times, in keeping a deadline that has been accepted
 ROUNDS = 3  # of adding the arrivals that a longer wait lets in
 MOST_PROMISES_CHECKED = 512
 MOST_SLOTS_CACHED = 64
+SAMPLE = 6
+LIKELY = 0.7  # so many expected pauses make at least one more likely than not
+MOST_TAKEN = 0.75
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,36 +34,43 @@ class _Slots:
         return max(self.free_at[slot] - now, 0) + rounds * mean_cost * width
 
 
+@dataclass(frozen=True, slots=True)
+class _Scale:
+    value: float
+    until: float
+    queued: int
+
+
 class Forecast:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._finishes: dict[Device, dict[Job, float]] = {}
         self._slots: dict[Hashable, _Slots] = {}
-        self._promised: list[Job] | None = None
-        self._scale: float | None = None
+        self._tight: list[int] | None = None
+        self._scale: _Scale | None = None
         self.reviewed = 0  # jobs that began to wait after this tick may preempt yet
 
     def reset(self, device: Device | None = None) -> None:
         """Call it when a device's batch has changed, or with no device when anything may have."""
         if device is None:
             self._finishes.clear()
-            self._scale = None
         else:
             self._finishes.pop(device, None)
         self._slots.clear()
-        self._promised = None
+        self._tight = None
 
     def queue_changed(self) -> None:
-        self._promised = None
+        self._tight = None
 
     def estimate(self, job: Job, now: float) -> Estimate:
         pool = self._pool
-        if job.running and job.device is not None:
-            finish = self.finishes(pool.devices[job.device], now)[job]
-            return Estimate(0, 0, max(finish - now, pool.curve(job).decode.value))
+        if job.running:
+            finish = self.finishes(pool.home(job), now)[job]
+            run = max(finish - now, pool.curve(job).decode.value)
+            return Estimate(0, 0, self._with_pauses(job, run, now))
         pool.bill(now)
         slots = self._slots_for(job, now, preempting=self._may_preempt(job))
-        rivals = Rivals(pool, job, self._cost_per_size(job), now)
+        rivals = Rivals(pool, job, self._cost_per_size(job, now), now)
         mean = rivals.scale * (pool.queue.size / pool.queue.count if pool.queue.count else job.size)
         others = pool.queue.count - (pool.jobs.get(job.work.id) is job)
         ahead = min(round(rivals.work_ahead(0) / mean), others)
@@ -69,10 +80,11 @@ class Forecast:
             if wait <= before:
                 break
         if job.device is not None:
-            wait = max(wait, self.drained_at(pool.devices[job.device], now) - now)
+            wait = max(wait, self.drained_at(pool.home(job), now) - now)
         elif promised := self.promised_before(job, now):
             wait = max(wait, self._slots_for(job, now).wait(len(promised), mean, now))
-        return Estimate(ahead + 1, wait, wait + self._run_seconds(job, slots, ahead))
+        run = self._run_seconds(job, slots, ahead)
+        return Estimate(ahead + 1, wait, wait + self._with_pauses(job, run, now))
 
     def finishes(self, device: Device, now: float) -> dict[Job, float]:
         """When each running job ends, supposing that those who leave the batch are replaced."""
@@ -88,12 +100,15 @@ class Forecast:
 
         A job with no deadline of its own never waits for those of a lighter class.
         """
-        if self._promised is None:
-            self._promised = self._work_out_promised(now)
-        promised = self._promised
+        if self._tight is None:
+            self._tight = self._work_out_tight(now)
+        waiting = self._pool.queue.by_deadline
+        end = waiting.bisect_left(job) if job in waiting else len(waiting)
+        count = max((place for place in self._tight if place <= end), default=0)
+        promised: list[Job] = waiting[:count] if count else []
         if job.deadline is None:
             return [other for other in promised if other.weight >= job.weight]
-        return promised[: promised.index(job)] if job in promised else promised
+        return promised
 
     def _work_out_finishes(self, device: Device, now: float) -> dict[Job, float]:
         batch = sorted(device.batch, key=lambda job: job.passes_left)
@@ -108,21 +123,21 @@ class Forecast:
             at += curve.encode.value
         return finishes
 
-    def _work_out_promised(self, now: float) -> list[Job]:
+    def _work_out_tight(self, now: float) -> list[int]:
+        """The places, in order of deadline, of jobs that cannot be put back by one."""
         waiting = self._pool.queue.by_deadline
         if not waiting:
             return []
         slots = self._slots_for(waiting[0], now)
         jobs = list(islice(waiting, min(8 * len(slots.free_at), MOST_PROMISES_CHECKED)))
-        scale, width = self._cost_per_size(jobs[0]), len(slots.free_at) / slots.devices
-        promised, total = 0, 0.0
+        scale, width = self._cost_per_size(jobs[0], now), len(slots.free_at) / slots.devices
+        tight, total = [], 0.0
         for place, job in enumerate(jobs, 1):
             cost = job.size * scale
             total += cost
-            finish_in = slots.wait(place, total / place, now) + cost * width
-            if now + finish_in + (MARGIN - 1) * cost * width > job.deadline:
-                promised = place
-        return jobs[:promised]
+            if now + slots.wait(place, total / place, now) + MARGIN * cost * width > job.deadline:
+                tight.append(place)
+        return tight
 
     def _may_preempt(self, job: Job) -> bool:
         pool = self._pool
@@ -155,15 +170,17 @@ class Forecast:
             free_at += ([now] * width + ends)[-width:]
         return _Slots(sorted(free_at), len(warm), [device for device in warm if not device.batch])
 
-    def _cost_per_size(self, job: Job) -> float:
+    def _cost_per_size(self, job: Job, now: float) -> float:
         """Sizes are times alone, as known when queued. This is for batches, as known now."""
-        if self._scale is None:
-            pool = self._pool
-            sample = list(islice(pool.queue.front(pool.typical), 8))
+        pool, scale = self._pool, self._scale
+        queued = pool.queue.count
+        if scale is None or now > scale.until or abs(queued - scale.queued) > queued / 8:
+            sample = list(islice(pool.queue.front(pool.typical), SAMPLE))
             if not sample:
                 return self._cost(job) / job.size
-            self._scale = sum(map(self._cost, sample)) / sum(other.size for other in sample)
-        return self._scale
+            value = sum(map(self._cost, sample)) / sum(other.size for other in sample)
+            scale = self._scale = _Scale(value, now + pool.typical, queued)
+        return scale.value
 
     def _cost(self, job: Job) -> float:
         pool = self._pool
@@ -179,6 +196,17 @@ class Forecast:
         )
         jobs = min(peers, pool.live_shapes[job.work.shape]) + (job.work.id not in pool.jobs)
         return -(-jobs // (1 if pool.policy.placement == "pack" else devices))
+
+    def _with_pauses(self, job: Job, run: float, now: float) -> float:
+        """Adds the time lost to heavier classes, if they are likely to take its device."""
+        pool = self._pool
+        heavier = [c for c in pool.shares.classes.accounts.values() if c.weight > job.weight]
+        if not heavier or job.exclusive:
+            return run
+        taken = sum(c.rate(now, pool.rate_window) for c in heavier) / (len(pool.devices) or 1)
+        if taken * run < LIKELY * pool.typical:
+            return run
+        return run / (1 - min(taken, MOST_TAKEN))
 
     def _run_seconds(self, job: Job, slots: _Slots, ahead: int) -> float:
         pool = self._pool

@@ -1,5 +1,6 @@
 """What the scheduler knows of a live job."""
 
+import math
 from dataclasses import dataclass
 
 from denoised_scheduler.costs import Curve
@@ -25,7 +26,7 @@ class Job:
     waiting_since: float = 0
 
     size: float = 0  # the seconds that it would take alone, as of when it began to wait
-    hopeless_at: float = 0  # if it has a deadline and is still waiting then
+    hopeless_at: float = math.inf  # if it is still waiting then
     booked: float = 0
     unbilled: float = 0
     passed_over: float = 0  # device-seconds that went to later jobs while it was next

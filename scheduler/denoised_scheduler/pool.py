@@ -1,7 +1,7 @@
 """All live jobs and devices. Every move of a job goes through here, and is billed."""
 
 from bisect import insort
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from dataclasses import replace
 from itertools import count
 from operator import attrgetter
@@ -11,7 +11,7 @@ from denoised_scheduler.device import Device
 from denoised_scheduler.fair_queue import FairQueue
 from denoised_scheduler.job import Job
 from denoised_scheduler.limits import Limits
-from denoised_scheduler.shares import Shares
+from denoised_scheduler.shares import Path, Shares
 from denoised_scheduler.values import DeviceId, JobId, ModelId, Policy, Shape, Work, WorkDone
 
 PATIENCE = 4  # how far a job may be put back, in its own run times for each device
@@ -43,13 +43,20 @@ class Pool:
 
     @property
     def rate_window(self) -> float:
-        return RATE_WINDOW * self.typical
+        """Short at first, so that rates are of use soon after start-up."""
+        rounds = self._typical.samples / (len(self.devices) or 1)
+        return min(1 + rounds / 2, RATE_WINDOW) * self.typical
 
     def patience(self, seconds: float) -> float:
         return PATIENCE * seconds * len(self.devices)
 
     def curve(self, job: Job, device: Device | None = None) -> Curve:
         return self.costs.curve(device.id if device else job.device, job.work.shape)
+
+    def home(self, job: Job) -> Device:
+        """The device of a running or paused job."""
+        assert job.device is not None
+        return self.devices[job.device]
 
     def running(self) -> list[Job]:
         return [job for device in self.devices.values() for job in device.batch]
@@ -106,7 +113,7 @@ class Pool:
         job.device, job.moved, job.passed_over = device.id, next(self.ticks), 0
         device.batch.append(job)
         device.models[job.work.shape.model].used_at = now
-        self._rebook(job, device)
+        self._rebook(job)
 
     def pause(self, job: Job, device: Device, now: float) -> None:
         self._detach(job, now)
@@ -147,19 +154,33 @@ class Pool:
         return known
 
     def bill(self, now: float) -> None:
-        window = self.rate_window
+        """Charges what `record` has noted, once for each user."""
+        if not self._unbilled:
+            return
+        used: defaultdict[Path, float] = defaultdict(float)
+        unbooked: defaultdict[Path, float] = defaultdict(float)
         for job in self._unbilled:
-            if self.jobs.get(job.work.id) is job:
-                self.shares.charge(job.path, job.unbilled, now, window)
-                if job.running and job.device is not None:
-                    self._rebook(job, self.devices[job.device])
-            else:
-                path = self.shares.find(job.work.flow)
-                self.shares.open(path)
-                self.shares.charge(path, job.unbilled, now, window)
-                self.shares.close(path)
+            if self.jobs.get(job.work.id) is not job:
+                self._bill_removed(job, now)
+                continue
+            used[job.path] += job.unbilled
+            if job.unbilled < job.booked:
+                job.booked -= job.unbilled
+                unbooked[job.path] += job.unbilled
+            elif job.running:
+                self._rebook(job)
             job.unbilled = 0
         self._unbilled.clear()
+        for path, seconds in used.items():
+            self.shares.charge(path, seconds, now, self.rate_window)
+            self.shares.book(path, -unbooked[path])
+
+    def _bill_removed(self, job: Job, now: float) -> None:
+        path = self.shares.find(job.work.flow)
+        self.shares.open(path)
+        self.shares.charge(path, job.unbilled, now, self.rate_window)
+        self.shares.close(path)
+        job.unbilled = 0
 
     def _enter(self, job: Job) -> None:
         self.jobs[job.work.id] = job
@@ -189,14 +210,14 @@ class Pool:
         if not job.running:
             self.queue.remove(job)
         if job.device is not None:
-            device = self.devices[job.device]
+            device = self.home(job)
             (device.batch if job.running else device.paused).remove(job)
             device.models[job.work.shape.model].used_at = now
         self._book(job, 0)
         job.running = False
 
-    def _rebook(self, job: Job, device: Device) -> None:
-        batch = len(device.batch)
+    def _rebook(self, job: Job) -> None:
+        batch = len(self.home(job).batch)
         seconds = job.seconds(self.curve(job), batch) / batch
         self._book(job, min(seconds, BOOKING_HORIZON * self.typical))
 

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable
 from itertools import islice
 
-from denoised_scheduler.batching import MARGIN, may_join
+from denoised_scheduler.batching import may_join
 from denoised_scheduler.device import Device
-from denoised_scheduler.forecast import Forecast
+from denoised_scheduler.forecast import MARGIN, Forecast
 from denoised_scheduler.job import Job
 from denoised_scheduler.pool import PATIENCE, Pool
 from denoised_scheduler.shares import Account, lead
@@ -107,5 +107,5 @@ class Preemption:
 def _harm(device: Device, victims: list[Job]) -> tuple[float, ...]:
     """A device to itself is best; then the lightest, fewest and newest victims."""
     heaviest = max(victim.weight for victim in victims)
-    newest = max(victim.turn for victim in victims)
+    newest = max(victim.moved for victim in victims)
     return len(device.batch) - len(victims), heaviest, len(victims), len(device.paused), -newest

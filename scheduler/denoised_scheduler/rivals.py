@@ -41,6 +41,8 @@ class Rivals:
 
     def _siblings(self, own: Account, parent: Account, work: float, horizon: float) -> float:
         ranking = own.siblings.ranking()
+        if len(own.siblings.accounts) == 1 and own.live:
+            return 0
         tag = own.tag + work / own.weight
         count = ranking.bisect_left((tag, own.turn if own.waiting else math.inf))
         step = max(count / SAMPLE, 1)

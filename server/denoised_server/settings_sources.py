@@ -100,19 +100,19 @@ def _unknown_keys(values: object, section: type[Section], prefix: str) -> Iterat
 
 def _suggest(key: str, section: type[Section], prefix: str) -> str:
     # A key under the wrong heading is as common as a misspelt one.
-    homes = [path for path in _paths(Settings, "") if path.rpartition(".")[2] == key]
+    homes = [path for path in setting_names() if path.rpartition(".")[2] == key]
     near = difflib.get_close_matches(key.lower(), section.model_fields, n=1)
     if homes or near:
         return f"did you mean {homes[0] if homes else prefix + near[0]!r}?"
     return f"the settings there are {', '.join(section.model_fields)}"
 
 
-def _paths(section: type[Section], prefix: str) -> Iterator[str]:
+def setting_names(section: type[Section] = Settings, prefix: str = "") -> Iterator[str]:
     yield from (prefix + name for name in section.model_fields)
     for name, field in section.model_fields.items():
         if inner := _section_in(field.annotation):
             named = "NAME." if get_origin(field.annotation) is dict else ""
-            yield from _paths(inner, f"{prefix}{name}.{named}")
+            yield from setting_names(inner, f"{prefix}{name}.{named}")
 
 
 def _section_in(kind: object) -> type[Section] | None:

@@ -46,7 +46,7 @@ class Runner:
         self._explain = explain
         self._tasks: dict[str, Task] = {}
         self._started: dict[str, Job] = {}
-        self._restarted: set[str] = set()
+        self._retried: set[str] = set()
         self._failures: dict[Job, Failed] = {}
         self._reports: list[Report] = []
 
@@ -63,7 +63,7 @@ class Runner:
     def drop(self, name: str) -> None:
         self._rewind(name)
         self._tasks.pop(name, None)
-        self._restarted.discard(name)
+        self._retried.discard(name)
 
     def rewind_jobs_of(self, model: Model) -> None:
         """They start again when they are next advanced."""
@@ -140,7 +140,8 @@ class Runner:
         pending = list(jobs)
         while pending:
             part = _within(pending, limits.get(size))
-            rows = min(sum(job.rows for job in part), limits.get(size) or 1 << 30)
+            rows = sum(job.rows for job in part)
+            rows = min(rows, limits.get(size, rows))
             outcome = self._forward(part, limits.get(size))
             if isinstance(outcome, list):
                 for job, output in zip(part, outcome, strict=True):
@@ -148,6 +149,9 @@ class Runner:
             elif outcome.reason == "OUT_OF_MEMORY" and rows > 1:
                 self._recover_memory(Stage.PASS, part)
                 limits[size] = (rows + 1) // 2
+                continue
+            elif self._may_retry(part[0], outcome):
+                self._recover_memory(Stage.PASS, part)
                 continue
             elif len(part) > 1:
                 for job in part:  # to find the guilty one
@@ -179,13 +183,19 @@ class Runner:
         except Exception as error:
             failure = self._judge(job, stage, error)
         job.model.repair()
-        if failure.reason == "OUT_OF_MEMORY" and job.task.id not in self._restarted:
-            self._restarted.add(job.task.id)
+        if self._may_retry(job, failure):
             job.reports.clear()  # the next attempt repeats them
             self._rewind(job.task.id)
             self._recover_memory(stage, [job])
         else:
             self._failures[job] = failure
+
+    def _may_retry(self, job: Job, failure: Failed) -> bool:
+        """Work that cannot be made smaller gets one more try, after memory is freed."""
+        if failure.reason != "OUT_OF_MEMORY" or job.task.id in self._retried:
+            return False
+        self._retried.add(job.task.id)
+        return True
 
     def _judge(self, job: Job, stage: Stage, error: Exception) -> Failed:
         self._device.synchronize()  # if the device is lost, no job is to blame

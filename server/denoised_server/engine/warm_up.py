@@ -18,6 +18,7 @@ def warm_up(model: Model) -> WarmUp:
     info = model.info
     if model.family is not None:
         model.previewer = Previewer(model.pipeline, model.family, model.device.torch)
+        model.settle()
         if min(info.width, info.height) > 2 * _SMALL_SIDE:
             side = math.lcm(_SMALL_SIDE, info.size_multiple)
             _time_job(model, side, side)

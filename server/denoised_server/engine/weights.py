@@ -29,14 +29,19 @@ class Weights:
         self, pipeline: Pipeline, controlnets: Mapping[str, torch.nn.Module], offload: Offload
     ) -> None:
         self._pipeline = pipeline
-        self._controlnets = list(controlnets.values())
         self._offload = offload
-        parts = {**pipeline.components, **{f"control {n}": c for n, c in controlnets.items()}}
-        self._parts = {n: p for n, p in sorted(parts.items()) if isinstance(p, torch.nn.Module)}
-
-    @property
-    def modules(self) -> list[torch.nn.Module]:
-        return list(self._parts.values())
+        parts = {
+            name: part
+            for name, part in sorted(pipeline.components.items())
+            if isinstance(part, torch.nn.Module)
+        }
+        self.modules = [*parts.values(), *controlnets.values()]
+        self._resident = self.modules
+        if offload != "none":
+            self._resident = [parts[n] for n in pipeline._exclude_from_cpu_offload if n in parts]
+        if offload == "model":
+            # They run in every pass, so they could not take turns with the denoiser.
+            self._resident += controlnets.values()
 
     @property
     def host_bytes(self) -> int:
@@ -44,17 +49,14 @@ class Weights:
 
     @property
     def device_bytes(self) -> int:
-        if self._offload == "none":
-            return self.host_bytes
-        resident = [
-            p for n, p in self._parts.items() if n in self._pipeline._exclude_from_cpu_offload
-        ]
-        if self._offload == "model":
-            largest = max(_size([part]) for part in self.modules)
-            return largest + _size(resident + self._controlnets)
-        layers = (layer for part in self.modules for layer in part.modules())
-        largest = max(sum(p.nbytes for p in layer.parameters(recurse=False)) for layer in layers)
-        return largest + _size(resident)
+        """What always stays on the device, and the largest thing that visits it."""
+        visitors = [part for part in self.modules if part not in self._resident]
+        if self._offload == "sequential":
+            layers = (layer for part in visitors for layer in part.modules())
+            sizes = [sum(p.nbytes for p in layer.parameters(recurse=False)) for layer in layers]
+        else:
+            sizes = [_size([part]) for part in visitors]
+        return _size(self._resident) + max(sizes, default=0)
 
     def detach_from_files(self) -> None:
         """Loaders map the files, so a file that is overwritten would change a running model."""
@@ -77,21 +79,18 @@ class Weights:
         return digest.digest()
 
     def place(self, device: torch.device) -> None:
-        if self._offload == "sequential":
-            self._pipeline.enable_sequential_cpu_offload(device=device)
-            for controlnet in self._controlnets:
-                accelerate.cpu_offload(controlnet, device)
-            return
         if self._offload == "model":
             self._pipeline.enable_model_cpu_offload(device=device)
-        for part in self._controlnets if self._offload == "model" else self.modules:
-            part.to(device)
+        for part in self.modules:
+            if part in self._resident:
+                part.to(device)
+            elif self._offload == "sequential":
+                accelerate.cpu_offload(part, device)
 
     def evict(self) -> None:
         self._pipeline.remove_all_hooks()
-        for controlnet in self._controlnets:
-            accelerate.hooks.remove_hook_from_module(controlnet, recurse=True)
         for part in self.modules:
+            accelerate.hooks.remove_hook_from_module(part, recurse=True)
             part.to("cpu")
 
 

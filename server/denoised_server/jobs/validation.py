@@ -25,6 +25,7 @@ _MAX_GUIDANCE = 100
 _MAX_SCALE = 10
 _MAX_LATENCY_SECONDS = 366 * 24 * 3600
 _MAX_CONTROLS = 8
+_MAX_LOSSY_SIDE = 16_383  # WebP's limit
 _DEFAULT_QUALITY = 90
 
 
@@ -133,6 +134,9 @@ def _resolve_images(spec: pb.JobSpec, sent: pb.JobSpec, limits: Limits) -> None:
     if sent.output_format:
         spec.output_format = choose("output_format", sent.output_format, MIME_TYPES)
     if spec.output_format != "png":
+        for field in ("width", "height"):
+            if (side := getattr(spec, field)) > _MAX_LOSSY_SIDE:
+                raise invalid(field, f"{side} is too long for {spec.output_format}; use png")
         spec.output_quality = sent.output_quality or _DEFAULT_QUALITY
         _check_range("output_quality", spec.output_quality, 1, 100)
     elif sent.output_quality:
@@ -194,9 +198,10 @@ def _resolve_delivery(spec: pb.JobSpec, sent: pb.JobSpec, settings: Settings) ->
     spec.detach = sent.detach
     spec.metadata.update(sent.metadata)
     if sent.HasField("max_latency"):
-        if not 0 < seconds_of(sent.max_latency) <= _MAX_LATENCY_SECONDS:
+        is_valid = 0 <= sent.max_latency.nanos < 10**9
+        if not (is_valid and 0 < seconds_of(sent.max_latency) <= _MAX_LATENCY_SECONDS):
             raise invalid("max_latency", "must be above zero and at most a year")
-        spec.max_latency.FromNanoseconds(sent.max_latency.ToNanoseconds())
+        spec.max_latency.CopyFrom(sent.max_latency)
     if sent.webhook_url:
         try:
             url = parse_destination(sent.webhook_url)

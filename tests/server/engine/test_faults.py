@@ -88,6 +88,14 @@ def test_only_a_job_that_cannot_fit_alone_fails(engine, parts, before):
     assert result.images("small").any()
 
 
+def test_a_single_row_is_tried_again_after_memory_is_freed(engine, parts, before):
+    failures = [allocate_too_much]
+    before(parts.unet.conv_in, lambda _: failures and failures.pop()())
+    result = run(engine, task("a", "sd", steps=1, guidance=1.0))
+    assert result.of(RanOutOfMemory) == [RanOutOfMemory(Stage.PASS, ("a",))]
+    assert result.images("a").any()
+
+
 def test_a_decode_that_does_not_fit_goes_image_by_image(zoo, engine, parts, before, floats):
     before(parts.vae.decoder, room_for(ROW))
     job = task("a", "sd", image_count=3)

@@ -46,8 +46,8 @@ def edit_index(folder, **changes):
     index.write_text(json.dumps(json.loads(index.read_text()) | changes))
 
 
-def test_every_available_device_can_be_named():
-    assert [Device(name).memory_bytes > 0 for name in available_devices()].count(True) >= 1
+def test_the_first_available_device_makes_an_engine():
+    assert DiffusersEngine(EngineOptions(available_devices()[0])).memory_bytes > 1 << 28
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:99", "CPU", ""])
@@ -172,8 +172,8 @@ def test_a_model_with_no_room_to_run_is_refused_and_can_be_placed_later(zoo):
 
 def test_overwriting_a_models_files_does_not_change_it(zoo, folder, floats):
     engine = zoo.new_engine("sd", source=str(folder))
-    with (folder / "unet/diffusion_pytorch_model.safetensors").open("r+b") as file:
-        file.write(bytes(len(file.read()) + file.seek(0)))
+    weights = folder / "unet/diffusion_pytorch_model.safetensors"
+    weights.write_bytes(bytes(weights.stat().st_size))
     run(engine, task("a", "sd"))
     assert np.array_equal(floats["a"], zoo.stock("sd")(task("a", "sd")))
 

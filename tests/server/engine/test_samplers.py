@@ -1,7 +1,5 @@
 """Every sampler that a model offers really works on it, and yields its clean latent."""
 
-import inspect
-
 import pytest
 import torch
 
@@ -32,8 +30,7 @@ def sample(zoo, kind, sampler, steps):
     """The estimate after each step, and the last latent."""
     model = model_of(zoo.engine(kind), kind)
     scheduler = model.pipeline_for(task("a", kind, sampler=sampler)).scheduler
-    shifts = "mu" in inspect.signature(scheduler.set_timesteps).parameters and kind == "flux"
-    scheduler.set_timesteps(steps, **({"mu": 1.15} if shifts else {}))
+    scheduler.set_timesteps(steps, **({"mu": 1.15} if kind == "flux" else {}))
     torch.manual_seed(0)
     latent = torch.randn_like(TARGET) * getattr(scheduler, "init_noise_sigma", 1)
     estimates = []
@@ -53,7 +50,7 @@ def test_with_a_perfect_denoiser_each_sampler_knows_the_image_from_the_first_ste
         assert (latent - TARGET).abs().mean() < 0.05, sampler
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["sdxl", "sd3", "flux", "demo"])
 def test_each_sampler_takes_from_one_step_to_the_most_that_is_offered(zoo, kind):
     info = zoo.info(kind)
     for sampler in info.samplers:

@@ -1,0 +1,1 @@
+"""The scheduler on simulated devices: `python -m bench.scheduling`."""

@@ -1,0 +1,60 @@
+# frozen_string_literal: true
+
+module Denoised
+  # The base of all, and the class of a refusal that this version does not know.
+  class Error < StandardError
+    # Stable and meant for programs, such as "QUEUE_FULL".
+    attr_reader :reason
+    # Seconds after which the server expects another try to do better, or nil.
+    attr_reader :retry_after
+    # The rest of what the server said, as strings.
+    attr_reader :details
+
+    def initialize(message = nil, reason: nil, retry_after: nil, details: {})
+      super(message)
+      @reason = reason
+      @retry_after = retry_after
+      @details = details
+    end
+  end
+
+  # The server cannot be reached or cannot serve just now.
+  class Unavailable < Error; end
+
+  # A limit on queued jobs or open streams has been reached.
+  class QueueFull < Error; end
+
+  # The job was refused because it would not finish within its +max_latency+.
+  class WouldMissDeadline < Error; end
+
+  # The call ran out of time.
+  class TimedOut < Error; end
+
+  # A field has a value that cannot be used.
+  class InvalidRequest < Error
+    def field = details["field"]
+  end
+
+  # There is no such model, or no such job: it may have expired, or be another tenant's.
+  class NotFound < Error; end
+
+  # The idempotency key belongs to a job with another spec.
+  class IdempotencyConflict < Error
+    def job_id = details["job_id"]
+  end
+
+  # The job has not succeeded, so it has no image.
+  class ImageNotReady < Error; end
+
+  # A model could not be loaded or reloaded. Nothing has changed.
+  class ModelLoadFailed < Error; end
+
+  # The API key is missing or unknown.
+  class Unauthenticated < Error; end
+
+  # The API key may not do this.
+  class NotAllowed < Error; end
+
+  # A request is not a fresh webhook that was signed with the secret.
+  class InvalidWebhook < Error; end
+end

@@ -1,0 +1,67 @@
+# frozen_string_literal: true
+
+require_relative "value"
+
+module Denoised
+  # A LoRA or a ControlNet that a job uses.
+  class Adapter < Value
+    attributes :name, :scale
+  end
+
+  # A spec as the server reports it: defaults and seed filled in, input images left out.
+  class Spec < Value
+    attributes :prompt, :negative_prompt, :model, :width, :height, :steps, :guidance_scale, :seed, :sampler,
+               :image_count, :strength, :loras, :controls, :output_format, :output_quality, :preview_every,
+               :priority, :user, :max_latency, :idempotency_key, :detach, :webhook_url, :metadata
+
+    def self.from_message(message)
+      return unless message
+
+      adapters = %i[loras controls].to_h do |name|
+        [name, message[name.to_s].map { |adapter| Adapter.from_message(adapter) }]
+      end
+      super(message, **adapters)
+    end
+  end
+
+  # A prediction, in seconds. Position 1 is next, and 0 is running.
+  class Estimate < Value
+    attributes :position, :start_in, :finish_in
+  end
+
+  # How far a job has come. The phase is :loading, :encoding, :denoising, :decoding or nil.
+  class Progress < Value
+    attributes :step, :total_steps, :finish_in, :phase
+
+    def self.from_message(message) = message && super(message, phase: Wire.phase(message.phase))
+  end
+
+  # Why a job failed. If it is +retryable+, the same spec may succeed when sent again.
+  class Failure < Value
+    attributes :reason, :message, :retryable
+    alias retryable? retryable
+  end
+
+  # Where the seconds from submission to finish went.
+  class Timings < Value
+    attributes :queued, :loading, :encoding, :denoising, :paused, :decoding, :device_time, :mean_batch_size
+  end
+
+  # A model that the server offers, with what a spec for it may ask.
+  class Model < Value
+    attributes :name, :defaults, :samplers, :loras, :controls, :size_multiple, :max_pixels, :max_steps
+
+    def self.from_message(message) = super(message, defaults: Spec.from_message(message.defaults))
+  end
+
+  # A small picture of the coming image.
+  class Preview < Value
+    attributes :step, :image_index, :mime_type, :data
+
+    # For the src of an img tag.
+    def data_uri = "data:#{mime_type};base64,#{[data].pack('m0')}"
+
+    def as_json(*) = jsonify(to_h.except(:data).merge(data_uri:))
+    def inspect = "#<#{self.class} step=#{step} image_index=#{image_index}>"
+  end
+end

@@ -1,0 +1,76 @@
+import pytest
+
+from denoised.v1 import images_pb2 as pb
+from tests.support.server import wait_until
+
+PROCESS = 'isolation = "process"\n'
+
+
+def test_dead_executor_shows_in_health_and_its_job_goes_on_elsewhere(serve):
+    server, rpc = serve("fake:step=0.01,load=1", devices="cpu,cpu")
+    calls = [rpc.generate(steps=100) for _ in range(2)]
+    for call in calls:
+        call.until("progress", lambda progress: progress.step >= 20)
+    devices = ["device/cpu#0", "device/cpu#1"]
+    server.children()[0].kill()
+
+    wait_until(lambda: sorted(map(rpc.is_healthy, devices)) == [False, True])
+    assert rpc.is_healthy()
+    for call in calls:
+        assert call.until("finished").state == pb.JOB_STATE_SUCCEEDED
+        steps = [progress.step for progress in call.all_of("progress")]
+        assert steps == sorted(steps)
+    wait_until(lambda: all(map(rpc.is_healthy, devices)))
+
+
+@pytest.mark.parametrize(("config", "fault"), [(PROCESS, "[crash]"), ("", "[raise]")])
+def test_job_that_keeps_killing_its_executor_fails_and_its_batch_mates_carry_on(
+    serve, config, fault
+):
+    server, rpc = serve("fake:step=0.01", config=config)
+    mates = [rpc.submit(steps=80) for _ in range(2)]
+    rpc.wait_for_step(mates[1], 1)
+    poison = rpc.run(prompt=fault)
+
+    assert (poison.error.reason, poison.error.retryable) == ("EXECUTOR_CRASHED", False)
+    assert {rpc.wait(job).state for job in mates} == {pb.JOB_STATE_SUCCEEDED}
+    assert server.log().count("the executor on cpu ended") == 3
+    assert rpc.run().state == pb.JOB_STATE_SUCCEEDED
+
+
+def test_job_that_keeps_killing_the_whole_server_fails_at_last(serve):
+    server, rpc = serve("fake:step=0.1")
+    poison = rpc.submit(prompt="[crash]")
+    other = rpc.submit()
+    for _ in range(3):
+        assert server.process.wait(30) == -9
+        server.start()
+
+    assert rpc.wait(poison).error.reason == "EXECUTOR_CRASHED"
+    assert rpc.wait(other).state == pb.JOB_STATE_SUCCEEDED
+
+
+def test_hung_process_is_replaced(serve):
+    server, rpc = serve("fake:step=0.01", config=PROCESS + "hang_seconds = 1")
+    job = rpc.submit(steps=100)
+    rpc.wait_for_step(job, 5)
+    server.children()[0].suspend()
+
+    assert rpc.wait(job).state == pb.JOB_STATE_SUCCEEDED
+    assert "did nothing for 1 s" in server.log()
+
+
+def test_hung_thread_makes_the_server_unhealthy_while_other_devices_work(serve):
+    _, rpc = serve(devices="cpu,cpu", config='isolation = "thread"\nhang_seconds = 1')
+    hanging = rpc.submit(prompt="[hang]")
+    rpc.wait_for_step(hanging, 2)
+    assert rpc.run().state == pb.JOB_STATE_SUCCEEDED
+
+    wait_until(lambda: not rpc.is_healthy())
+
+
+def test_idle_executor_is_not_taken_for_hung(serve):
+    server, rpc = serve("fake:step=0.01,load=2", config="hang_seconds = 1")
+
+    assert rpc.run(steps=200).state == pb.JOB_STATE_SUCCEEDED
+    assert "ended" not in server.log()
