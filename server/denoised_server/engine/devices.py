@@ -38,6 +38,7 @@ class Device:
             raise DeviceError(f"there is no device {name!r} on this machine; use one of: {choices}")
         self.name = name
         self.torch = torch.device(name)
+        self._process = psutil.Process()
         if self.torch.type == "cuda":
             torch.cuda.set_device(self.torch)
 
@@ -50,6 +51,14 @@ class Device:
         limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
         total = psutil.virtual_memory().total
         return min(total, int(limit)) if limit.isdigit() else total
+
+    @property
+    def memory_used_bytes(self) -> int:
+        if self.torch.type == "cuda":
+            return torch.cuda.memory_reserved(self.torch)
+        if self.torch.type == "mps":
+            return torch.mps.driver_allocated_memory()
+        return self._process.memory_info().rss
 
     def choose_dtype(self, setting: Dtype, half: torch.dtype) -> torch.dtype:
         """`half` is the 16-bit type that suits the model."""

@@ -39,6 +39,10 @@ class DiffusersEngine:
     def memory_bytes(self) -> int:
         return self._device.memory_bytes
 
+    @property
+    def memory_used_bytes(self) -> int:
+        return self._device.memory_used_bytes
+
     def read(self, key: str, source: ModelSource) -> ModelInfo:
         model = self._shelf.held(key) or load_model(source, self._device, self._speed)
         if model.info.size_bytes > self.memory_bytes:

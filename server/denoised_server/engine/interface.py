@@ -212,6 +212,10 @@ class Engine(Protocol):
     def memory_bytes(self) -> int:
         """All the memory of the device."""
 
+    @property
+    def memory_used_bytes(self) -> int:
+        """What this process holds of it: on the CPU, its resident size. Cheap to read."""
+
     def read(self, key: str, source: ModelSource) -> ModelInfo:
         """Bring a model into host memory, if it is not held. Runs beside jobs, on another thread."""
 
