@@ -1,25 +1,21 @@
 """Which jobs may share a pass."""
 
-import logging
-
+from denoised_scheduler.costs import Curve
 from denoised_scheduler.device import Device
 from denoised_scheduler.job import Job
 from denoised_scheduler.pool import Pool
 from denoised_scheduler.shares import rank
 
-log = logging.getLogger(__name__)
-
+_ALONE = "one of them runs alone"
 
 
 def has_room(pool: Pool, device: Device) -> bool:
     """A quick test that spares the search for a job to add to a full batch."""
-    first = device.batch[0]
-    curve = pool.curve(first)
-    return (
-        not first.solitary
-        and _images(device.batch) < pool.policy.max_batch_size
-        and _rows(device.batch) < min(curve.allowed_rows, curve.memory_rows)
-    )
+    batch = device.batch
+    obstacle = _ALONE if batch[0].solitary else _too_big(pool, pool.curve(batch[0]), batch, 1)
+    if obstacle:
+        device.obstacle = ("no other job joins:", obstacle)
+    return obstacle is None
 
 
 def best_width(pool: Pool, job: Job, device: Device | None) -> int:
@@ -34,7 +30,7 @@ def best_width(pool: Pool, job: Job, device: Device | None) -> int:
 def may_join(pool: Pool, job: Job, mates: list[Job], device: Device, now: float) -> bool:
     obstacle = _obstacle(pool, job, mates, device, now) if mates else None
     if obstacle:
-        log.debug("%s does not join the batch on %s: %s", job.work.id, device.id, obstacle)
+        device.obstacle = (job.work.id, "does not join:", obstacle)
     return obstacle is None
 
 
@@ -50,23 +46,18 @@ def shed(pool: Pool, device: Device, now: float) -> None:
             reason = "the batch gains nothing"
         else:
             return
-        log.debug("pausing %s on %s: %s", last.work.id, device.id, reason)
+        device.notes.append((last.work.id, "is paused:", reason))
         pool.pause(last, device, now)
 
 
 def _obstacle(pool: Pool, job: Job, mates: list[Job], device: Device, now: float) -> str | None:
     if job.solitary or mates[0].solitary:
-        return "one of them runs alone"
+        return _ALONE
     if job.work.shape != mates[0].work.shape:
         return "its model, size or adapters differ"
     batch = [*mates, job]
-    curve, rows = pool.curve(job, device), _rows(batch)
-    if _images(batch) > pool.policy.max_batch_size:
-        return "max_batch_size is reached"
-    if rows > curve.memory_rows:
-        return "such a batch ran out of memory"
-    if rows > curve.allowed_rows:
-        return "a bigger batch is not known to raise throughput"
+    if obstacle := _too_big(pool, pool.curve(job, device), batch):
+        return obstacle
     for member in batch:
         if member.deadline is not None and (
             now + _seconds_among(pool, member, batch, device) > member.deadline
@@ -74,6 +65,17 @@ def _obstacle(pool: Pool, job: Job, mates: list[Job], device: Device, now: float
             return "a job would miss its deadline"
     if _crowds_heavier_class(pool, job, batch, device):
         return "a heavier class would lose its share"
+    return None
+
+
+def _too_big(pool: Pool, curve: Curve, batch: list[Job], extra: int = 0) -> str | None:
+    rows = _rows(batch) + extra
+    if _images(batch) + extra > pool.policy.max_batch_size:
+        return "max_batch_size is reached"
+    if rows > curve.memory_rows:
+        return "such a batch ran out of memory"
+    if rows > curve.allowed_rows:
+        return "a bigger batch is not known to raise throughput"
     return None
 
 

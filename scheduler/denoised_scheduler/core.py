@@ -142,6 +142,13 @@ class Scheduler:
     def estimate(self, job: JobId, now: float) -> Estimate:
         return self._forecast.estimate(self._pool.jobs[job], now)
 
+    def model_of(self, job: JobId) -> ModelId:
+        return self._pool.jobs[job].work.shape.model
+
+    def backlog_seconds(self, now: float) -> float:
+        """The device time that queued and paused jobs will take, in batches where those pay."""
+        return self._forecast.backlog(now)
+
     def set_priority(self, job: JobId, priority: str, now: float) -> None:
         """Raises QueueFull if a queued job would take room that is kept for its old class."""
         pool = self._pool
@@ -159,6 +166,7 @@ class Scheduler:
         if gain > 0 and known.running:
             device = pool.home(known)
             if len(device.batch) > 1 and pool.may_pause([known], device):
+                device.notes.append((job, "is paused: its class has changed"))
                 pool.pause(known, device, now)  # to challenge its batch-mates as a newcomer would
         self._changed()
 
@@ -213,7 +221,9 @@ class Scheduler:
             order = tuple(job.work.id for job in device.batch)
             if order != device.order and set(order) != set(device.order):
                 device.order = order
-                decisions.append(Order(device.id, order))
+                last = device.obstacle if pool.queue.count else ("nothing else is waiting",)
+                decisions.append(Order(device.id, order, (*device.notes, last)))
+            device.notes.clear()
         decisions += self._residency.loads(now)
         self._forecast.reset()
         self._forecast.reviewed = next(pool.ticks)

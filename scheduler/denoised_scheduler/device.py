@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from denoised_scheduler.job import Job
-from denoised_scheduler.values import DeviceId, JobId, ModelId
+from denoised_scheduler.values import DeviceId, JobId, ModelId, Note
 
 
 @dataclass(slots=True)
@@ -21,6 +21,8 @@ class Device:
     paused: list[Job] = field(default_factory=list)
     order: tuple[JobId, ...] = ()  # as last sent
     piece_began: float = 0
+    notes: list[Note] = field(default_factory=list)  # since the last decision
+    obstacle: Note = ()  # what last kept a job out of the batch
 
     models: dict[ModelId, Resident] = field(default_factory=dict)
     failed: set[ModelId] = field(default_factory=set)

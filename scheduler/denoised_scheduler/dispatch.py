@@ -1,10 +1,9 @@
 """Which waiting job goes to which device."""
 
-import logging
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from denoised_scheduler.batching import has_room, may_join, shed
+from denoised_scheduler.batching import best_width, has_room, may_join, shed
 from denoised_scheduler.device import Device
 from denoised_scheduler.forecast import MARGIN, Forecast
 from denoised_scheduler.job import Job
@@ -12,8 +11,6 @@ from denoised_scheduler.pool import PATIENCE, Pool
 from denoised_scheduler.preemption import Preemption
 from denoised_scheduler.residency import TENURE
 from denoised_scheduler.shares import lead
-
-log = logging.getLogger(__name__)
 
 TRIES = 4  # jobs of the right shape that are offered to a batch before giving up
 
@@ -70,6 +67,7 @@ class Dispatch:
         candidates = self._candidates(device)
         head = next(candidates, None)
         if head is None:
+            device.obstacle = ("no waiting job can run here",)
             return False
         for job in chain(islice(self._before(head, device, now), TRIES), [head]):
             if may_join(pool, job, device.batch, device, now):
@@ -116,7 +114,7 @@ class Dispatch:
         for job in islice((job for job in later if job.work.shape == shape), TRIES):
             overdue = max(head.passed_over, lead(job.path, head.path)) > patience
             if (overdue or job.weight < head.weight) and device is self._first_free(head, now):
-                log.debug("the batch on %s is running down for %s", device.id, head.work.id)
+                device.obstacle = ("the batch runs down for", head.work.id, "which does not fit it")
                 return False
             if may_join(self._pool, job, device.batch, device, now):
                 self._start(job, device, now)
@@ -135,6 +133,12 @@ class Dispatch:
         return 2 * (pool.patience(max(job.size, pool.typical)) + tenure)
 
     def _start(self, job: Job, device: Device, now: float) -> None:
-        log.debug("%s runs on %s beside %d others", job.work.id, device.id, len(device.batch))
+        if not device.batch:
+            how = "has the device, which was free"
+        elif len(device.batch) < best_width(self._pool, job, device):
+            how = "joins, as a bigger batch raises throughput"
+        else:
+            how = "joins, to learn whether a bigger batch raises throughput"
+        device.notes.append((job.work.id, how))
         self._pool.start(job, device, now)
         self._forecast.reset(device)

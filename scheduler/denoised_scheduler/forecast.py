@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 from denoised_scheduler.batching import best_width
 from denoised_scheduler.device import Device
@@ -85,6 +85,12 @@ class Forecast:
             wait = max(wait, self._slots_for(job, now).wait(len(promised), mean, now))
         run = self._run_seconds(job, slots, ahead)
         return Estimate(ahead + 1, wait, wait + self._with_pauses(job, run, now))
+
+    def backlog(self, now: float) -> float:
+        queue = self._pool.queue
+        paused = (job for device in self._pool.devices.values() for job in device.paused)
+        job = next(chain(queue.front(self._pool.typical), paused), None)
+        return 0 if job is None else queue.size * self._cost_per_size(job, now)
 
     def finishes(self, device: Device, now: float) -> dict[Job, float]:
         """When each running job ends, supposing that those who leave the batch are replaced."""

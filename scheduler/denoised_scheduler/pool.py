@@ -76,6 +76,8 @@ class Pool:
         self._enqueue(job, now)
 
     def remove(self, job: Job, now: float) -> None:
+        if job.running:
+            self.home(job).notes.append((job.work.id, "has ended"))
         self._detach(job, now)
         self._leave(job)
         if job.started:  # its last piece may be reported yet

@@ -1,6 +1,5 @@
 """When a waiting job takes a device from running ones. Idle devices have had their pick."""
 
-import logging
 from collections.abc import Callable
 from itertools import islice
 
@@ -10,8 +9,6 @@ from denoised_scheduler.forecast import MARGIN, Forecast
 from denoised_scheduler.job import Job
 from denoised_scheduler.pool import PATIENCE, Pool
 from denoised_scheduler.shares import Account, lead
-
-log = logging.getLogger(__name__)
 
 CHALLENGERS = 4  # tried in each class, in case the first waits for its model
 
@@ -43,7 +40,7 @@ class Preemption:
                 and other.seconds(pool.curve(other)) > long
             )
 
-        self._take_device(job, yields, "a long job is past its share", now)
+        self._take_device(job, yields, "as a long job is past its share", now)
 
     def _for_class(self, priority: Account, now: float) -> bool:
         lighter = [job.moved for job in self._pool.running() if job.weight < priority.weight]
@@ -62,7 +59,7 @@ class Preemption:
         def yields(other: Job) -> bool:
             return other.weight < job.weight and other.moved < job.moved
 
-        return self._take_device(job, yields, "its class is heavier and within its share", now)
+        return self._take_device(job, yields, "as its class is heavier and within its share", now)
 
     def _take_device(self, job: Job, yields: Callable[[Job], bool], why: str, now: float) -> bool:
         pool = self._pool
@@ -78,7 +75,8 @@ class Preemption:
                 and all(self._can_wait(victim, job, now) for victim in victims)
                 and may_join(pool, job, mates, device, now)
             ):
-                log.debug("%s pauses %d jobs on %s: %s", job.work.id, len(victims), device.id, why)
+                paused = ", ".join(victim.work.id for victim in victims)
+                device.notes.append((job.work.id, "preempts", paused, why))
                 for victim in victims:
                     pool.pause(victim, device, now)
                 pool.start(job, device, now)

@@ -7,6 +7,7 @@ from typing import Literal
 JobId = str
 DeviceId = str
 ModelId = str
+Note = tuple[str, ...]  # the parts of a sentence, which are joined only if somebody reads it
 
 DEFAULT_CLASSES: Mapping[str, float] = {"premium": 16, "standard": 2, "background": 1}
 
@@ -104,6 +105,12 @@ class Order:
 
     device: DeviceId
     jobs: tuple[JobId, ...]
+    notes: tuple[Note, ...] = field(default=(), compare=False, repr=False)
+
+    @property
+    def why(self) -> str:
+        """What changed since the device's last order, and what kept the batch from growing."""
+        return "; ".join(" ".join(note) for note in self.notes if note)
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,6 +67,31 @@ def test_an_order_is_sent_only_when_it_changes(scheduler):
     assert settle(scheduler, 20) == [Order("gpu", ())]
 
 
+def test_an_order_says_what_changed_and_why_the_batch_is_no_bigger(scheduler):
+    scheduler.set_policy(Policy(), 0)
+    first, second, third = (submit(scheduler) for _ in range(3))
+    assert settle(scheduler)[0].why == (
+        f"{first} has the device, which was free; "
+        f"{second} joins, to learn whether a bigger batch raises throughput; "
+        "no other job joins: a bigger batch is not known to raise throughput"
+    )
+    scheduler.remove(first, 0)
+    scheduler.remove(third, 0)
+    assert settle(scheduler)[0].why == f"{first} has ended; nothing else is waiting"
+
+
+def test_the_backlog_counts_queued_and_paused_work_but_not_running_work(scheduler):
+    assert scheduler.backlog_seconds(0) == 0
+    running, _ = submit(scheduler), submit(scheduler)
+    settle(scheduler)
+    assert scheduler.backlog_seconds(0) == pytest.approx(30.2)
+    scheduler.record(WorkDone("gpu", "pass", {running: 2}, 20, 20), 20)
+    scheduler.submit(job("premium"), 20)
+    settle(scheduler, 20)
+    assert scheduler.backlog_seconds(20) == pytest.approx(30.2 + 10.2)
+    assert scheduler.model_of(running) == "model"
+
+
 def test_jobs_of_a_lost_device_keep_their_place_and_progress(scheduler):
     first, _ = submit(scheduler), submit(scheduler)
     settle(scheduler)

@@ -1,4 +1,3 @@
-import logging
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -135,9 +134,11 @@ def test_lowering_a_running_jobs_priority_lets_a_waiting_one_in():
     assert queued.started == 3
 
 
-def test_a_preemption_is_explained_at_debug_level(caplog):
-    simulation, _ = busy()
-    with caplog.at_level(logging.DEBUG, "denoised_scheduler"):
-        premium = simulation.submit(job("premium"))
-        simulation.run(0)
-    assert f"{premium.work.id} pauses 1 jobs on gpu0: its class is heavier" in caplog.text
+def test_a_preemption_is_explained():
+    simulation, [standard] = busy(policy=Policy(max_batch_size=1))
+    premium = simulation.submit(job("premium"))
+    [order] = simulation.scheduler.decide(simulation.now)
+    assert order.why == (
+        f"{premium.work.id} preempts {standard.work.id} as its class is heavier and within its "
+        "share; no other job joins: max_batch_size is reached"
+    )
