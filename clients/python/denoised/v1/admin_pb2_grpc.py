@@ -53,6 +53,11 @@ class AdminServiceStub(object):
                 request_serializer=denoised_dot_v1_dot_admin__pb2.UnloadModelRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.GetStats = channel.unary_unary(
+                '/denoised.v1.AdminService/GetStats',
+                request_serializer=denoised_dot_v1_dot_admin__pb2.GetStatsRequest.SerializeToString,
+                response_deserializer=denoised_dot_v1_dot_admin__pb2.Stats.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer(object):
@@ -83,6 +88,12 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetStats(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -100,6 +111,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.UnloadModel,
                     request_deserializer=denoised_dot_v1_dot_admin__pb2.UnloadModelRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'GetStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStats,
+                    request_deserializer=denoised_dot_v1_dot_admin__pb2.GetStatsRequest.FromString,
+                    response_serializer=denoised_dot_v1_dot_admin__pb2.Stats.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -185,6 +201,33 @@ class AdminService(object):
             '/denoised.v1.AdminService/UnloadModel',
             denoised_dot_v1_dot_admin__pb2.UnloadModelRequest.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStats(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/denoised.v1.AdminService/GetStats',
+            denoised_dot_v1_dot_admin__pb2.GetStatsRequest.SerializeToString,
+            denoised_dot_v1_dot_admin__pb2.Stats.FromString,
             options,
             channel_credentials,
             insecure,

@@ -25,6 +25,7 @@ module Denoised
         rpc :ReloadModel, ::Denoised::V1::ReloadModelRequest, ::Denoised::V1::Model
         # Started jobs finish. Queued ones fail with MODEL_UNAVAILABLE.
         rpc :UnloadModel, ::Denoised::V1::UnloadModelRequest, ::Google::Protobuf::Empty
+        rpc :GetStats, ::Denoised::V1::GetStatsRequest, ::Denoised::V1::Stats
       end
 
       Stub = Service.rpc_stub_class
