@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint stubs
+
+demo: $(READY)
+	$(BIN)/python -m scripts.demo
+
+test: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+
+# Needs buf, and the Ruby tools from .ci/install-ruby.
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	cd protos && buf lint
+	rubocop
+	scripts/check_stubs.sh
+
+stubs: $(READY)
+	scripts/generate_stubs.sh
+	scripts/generate_ruby_stubs.sh
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check $$(grep '^torch==' constraints.txt)
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	touch $@
