@@ -27,6 +27,9 @@ def serve(
     listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Default: 127.0.0.1:50051.")
     ] = None,
+    http_listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Or off. Default: 127.0.0.1:8080.")
+    ] = None,
     devices: Annotated[
         str | None,
         typer.Option(metavar="LIST", help="Such as cuda:0,cuda:1. Default: every GPU, else cpu."),
@@ -47,6 +50,7 @@ def serve(
     flags = {
         "model": model,
         "listen": listen,
+        "http_listen": http_listen,
         "devices": devices,
         "data_dir": data_dir,
         "allow_unauthenticated": allow_unauthenticated or None,

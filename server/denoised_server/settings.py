@@ -2,7 +2,6 @@
 
 import base64
 import binascii
-import ipaddress
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -17,12 +16,14 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SecretStr,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 from pydantic_settings import NoDecode
 
 from denoised_scheduler.values import DEFAULT_CLASSES, Policy, TenantPolicy
+from denoised_server.addresses import Address
 from denoised_server.destinations import parse_destination
 from denoised_server.engine.interface import Dtype, ModelSource, Offload, Speed
 
@@ -162,6 +163,11 @@ class Tls(Section):
     client_ca: _Path | None = None
 
 
+class Http(Section):
+    cors_origins: Annotated[list[str], NoDecode, _Commas] = []
+    hosts: Annotated[list[str], NoDecode, _Commas] = []
+
+
 class Webhooks(Section):
     allow: Annotated[list[_Destination], NoDecode, _Commas] = []
     secret: _Secret | None = None
@@ -176,6 +182,7 @@ class Webhooks(Section):
 class Settings(Section):
     model: str | None = Field(default=None, min_length=1)
     listen: str = "127.0.0.1:50051"
+    http_listen: str = "127.0.0.1:8080"
     allow_unauthenticated: bool = False
     devices: Annotated[list[str], NoDecode, _Commas] = []
     isolation: Literal["auto", "thread", "process"] = "auto"
@@ -195,23 +202,24 @@ class Settings(Section):
     limits: Limits = Limits()
     tenants: dict[str, Tenant] = {}
     tls: Tls | None = None
+    http: Http = Http()
     webhooks: Webhooks = Webhooks()
 
-    @field_validator("listen")
+    @field_validator("listen", "http_listen")
     @classmethod
-    def _is_host_and_port(cls, listen: str) -> str:
-        match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):([0-9]{1,5})", listen)
-        if not match or int(match[2]) > 65535:
-            raise ValueError(f"{listen!r} is not HOST:PORT, such as 127.0.0.1:50051")
+    def _is_host_and_port(cls, listen: str, info: ValidationInfo) -> str:
+        if (info.field_name, listen) != ("http_listen", "off"):
+            Address.parse(listen)
         return listen
 
     @model_validator(mode="after")
     def _access_is_sound(self) -> Self:
-        if not (self.tenants or self.allow_unauthenticated or _is_loopback(self.host)):
-            raise ValueError(
-                f"{self.listen} can be reached from other machines and there are no API keys; "
-                "add a [tenants.NAME] with keys, or pass --allow-unauthenticated"
-            )
+        for address in filter(None, (self.address, self.http_address)):
+            if not (self.tenants or self.allow_unauthenticated or address.is_loopback):
+                raise ValueError(
+                    f"{address} can be reached from other machines and there are no API keys; "
+                    "add a [tenants.NAME] with keys, or pass --allow-unauthenticated"
+                )
         owners: dict[SecretStr, str] = {}
         for name, tenant in self.tenants.items():
             if not name:
@@ -224,12 +232,12 @@ class Settings(Section):
         return self
 
     @property
-    def host(self) -> str:
-        return self.listen.rpartition(":")[0].strip("[]")
+    def address(self) -> Address:
+        return Address.parse(self.listen)
 
     @property
-    def port(self) -> int:
-        return int(self.listen.rpartition(":")[2])
+    def http_address(self) -> Address | None:
+        return None if self.http_listen == "off" else Address.parse(self.http_listen)
 
     def served_models(self) -> dict[str, ModelSettings]:
         """By name, with the default model first."""
@@ -251,10 +259,3 @@ class Settings(Section):
             },
             **self.scheduler.model_dump(exclude={"default_class"}),
         )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

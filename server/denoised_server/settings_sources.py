@@ -22,8 +22,8 @@ class _Variables(Settings, BaseSettings):
 
 # These shape the process, so a change to them waits for a restart.
 _FIXED = (
-    *("listen", "allow_unauthenticated", "devices", "isolation", "threads", "speed"),
-    *("data_dir", "min_free_bytes", "hang_seconds", "memory", "tls"),
+    *("listen", "http_listen", "allow_unauthenticated", "devices", "isolation", "threads"),
+    *("speed", "data_dir", "min_free_bytes", "hang_seconds", "memory", "tls"),
 )
 
 

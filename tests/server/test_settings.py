@@ -81,8 +81,8 @@ def test_bad_file_gets_a_message_with_the_cause_and_no_secret(load, text, words)
 
 
 def test_keys_or_the_flag_allow_listening_beyond_loopback(load):
-    assert load(listen="0.0.0.0:1", allow_unauthenticated=True).host == "0.0.0.0"
-    assert load(f"tenants.a.keys = ['{KEY}']", listen="[::]:1").host == "::"
+    assert load(listen="0.0.0.0:1", allow_unauthenticated=True).address.host == "0.0.0.0"
+    assert load(f"tenants.a.keys = ['{KEY}']", listen="[::]:1").address.host == "::"
 
 
 @pytest.mark.parametrize(

@@ -8,22 +8,28 @@
 """
 
 import os
+import secrets
 import signal
 import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 ROOT = Path(__file__).parents[2]
+SOURCES = [ROOT, ROOT / "server", ROOT / "scheduler", ROOT / "clients/python"]
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ephemeral range, so that no outgoing connection takes it during a restart."""
+    while True:
+        port = 10_000 + secrets.randbelow(22_000)
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def wait_until(condition, timeout=60, what="the condition"):
@@ -41,12 +47,14 @@ class Server:
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.url = f"127.0.0.1:{free_port()}"
+        self.http_address = f"127.0.0.1:{free_port()}"
+        self.http_url = f"http://{self.http_address}"
         self.data_dir = self.folder / "data"
         self.config_file = self.folder / "denoised.toml"
         self.log_file = self.folder / "server.log"
         self.process = None
         self.model = model
-        self.env = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+        self.env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, SOURCES)), **(env or {})}
         self.configure(config)
         if fake is None:
             fake = model is None or str(model).startswith("fake:")
@@ -54,6 +62,7 @@ class Server:
         self.command = [
             *(sys.executable, "-m", *program, "--config", str(self.config_file)),
             *("--listen", self.url, "--data-dir", str(self.data_dir), "--devices", devices),
+            *("--http-listen", self.http_address),
         ]
         if model and not fake:
             self.command.append(str(model))

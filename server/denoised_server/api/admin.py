@@ -1,6 +1,6 @@
 """denoised.v1.AdminService."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from google.protobuf.empty_pb2 import Empty
@@ -14,7 +14,10 @@ from denoised_server.jobs.refusals import Reason, Refusal
 
 
 class AdminService:
-    def __init__(self, admin: Admin, keyring: Keyring) -> None:
+    def __init__(
+        self, admin: Admin, keyring: Keyring, stats: Callable[[], admin_pb2.Stats]
+    ) -> None:
+        self._stats = stats
         self._admin = admin
         self._keyring = keyring
 
@@ -32,6 +35,10 @@ class AdminService:
         async with self._as_admin(context):
             await self._admin.unload_model(request.name)
             return Empty()
+
+    async def GetStats(self, _request: object, context: Context) -> admin_pb2.Stats:
+        async with self._as_admin(context):
+            return self._stats()
 
     @asynccontextmanager
     async def _as_admin(self, context: Context) -> AsyncIterator[None]:

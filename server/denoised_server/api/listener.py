@@ -1,6 +1,5 @@
 """The gRPC server: its port, transport options, TLS, health and reflection."""
 
-import socket
 import ssl
 from collections.abc import Callable, Mapping
 
@@ -35,7 +34,7 @@ class Listener:
         keyring = Keyring(self._settings)
         images = ImageService(runtime.jobs, keyring, self._settings)
         images_pb2_grpc.add_ImageServiceServicer_to_server(images, self._server)
-        admin = AdminService(runtime.admin, keyring)
+        admin = AdminService(runtime.admin, keyring, admin_pb2.Stats)
         admin_pb2_grpc.add_AdminServiceServicer_to_server(admin, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
@@ -63,23 +62,17 @@ class Listener:
             await self._health.set(service, response.SERVING if is_up else response.NOT_SERVING)
 
     def _bind(self, settings: Settings) -> str:
+        # gRPC says only that it failed to bind. A plain socket says why.
+        settings.address.bind("--listen").close()
         try:
-            # gRPC says only that it failed to bind. A plain socket says why.
-            family, *_, address = socket.getaddrinfo(settings.host, settings.port)[0]
-            with socket.socket(family) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind(address)
             if settings.tls:
                 port = self._server.add_secure_port(settings.listen, _credentials(settings.tls))
             else:
                 port = self._server.add_insecure_port(settings.listen)
-        except (OSError, RuntimeError) as error:
-            cause = getattr(error, "strerror", None) or "gRPC could not bind it"
-            raise OperatorError(
-                f"cannot listen on {settings.listen}: {cause}. Choose another with --listen"
-            ) from None
+        except RuntimeError:
+            raise OperatorError(f"gRPC cannot listen on {settings.listen}") from None
         scheme = "grpcs" if settings.tls else "grpc"
-        return f"{scheme}://{settings.listen.rpartition(':')[0]}:{port}"
+        return f"{scheme}://{settings.address._replace(port=port)}"
 
 
 def _health_of(runtime: Runtime) -> dict[str, bool]:

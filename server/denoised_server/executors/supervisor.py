@@ -74,8 +74,8 @@ class Supervisor:
                 self._host = None
             if self.stuck or self._stopping:
                 return
-            _log.warning("restarting the executor on %s in %g s", self.name, self._back_off)
             await asyncio.sleep(self._back_off)
+            _log.warning("restarting the executor on %s", self.name)
             self._back_off = min(2 * self._back_off, _LONGEST_BACK_OFF)
 
     async def _run_once(self, listener: Callable[[m.Event], None]) -> None:
