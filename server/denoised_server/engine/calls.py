@@ -55,27 +55,31 @@ def run_together(
     # Weights that move in inference mode could never be changed or moved outside it.
     with nullcontext() if offloaded else torch.inference_mode():
         if max_rows is not None and total > max_rows:
-            output = _run_in_slices(first, _join(calls), total, max_rows)
+            output = _run_in_slices(first, join(calls), total, max_rows)
         elif len(calls) == 1:
             return [first.module(**first.arguments)]
         else:
-            output = first.module(**first.arguments | _join(calls))
-    return _split(output, rows)
+            output = first.module(**first.arguments | join(calls))
+    return split(output, rows)
 
 
 def _run_in_slices(call: Call, joined: dict[str, Any], total: int, max_rows: int) -> Any:
     sizes = [min(max_rows, total - start) for start in range(0, total, max_rows)]
-    outputs = [call.module(**call.arguments | part) for part in _split(joined, sizes)]
+    outputs = [call.module(**call.arguments | part) for part in split(joined, sizes)]
     return _zip(torch.cat, outputs)
 
 
-def _join(calls: Sequence[Call]) -> dict[str, Any]:
+def join(calls: Sequence[Call]) -> dict[str, Any]:
     """The arguments that have rows."""
     names = calls[0].arguments.keys() - calls[0].shared - {_TIMESTEP}
     joined = {name: _zip(torch.cat, [call.arguments[name] for call in calls]) for name in names}
     # Samplers give one timestep or one a row, as integers or floats. Models embed it as float32.
     joined[_TIMESTEP] = torch.cat([c.arguments[_TIMESTEP].float().expand(c.rows) for c in calls])
     return joined
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    return _zip(lambda alone: function(alone[0]), [value])
 
 
 def _zip(combine: Callable[[list[Tensor]], Any], values: list[Any]) -> Any:
@@ -90,15 +94,15 @@ def _zip(combine: Callable[[list[Tensor]], Any], values: list[Any]) -> Any:
     return first
 
 
-def _split(value: Any, rows: list[int]) -> list[Any]:
+def split(value: Any, rows: list[int]) -> list[Any]:
     if isinstance(value, Tensor):
         # Cloned, because a view would keep the whole batch alive.
         return [part.clone() for part in value.split(rows)]
     if isinstance(value, dict):
-        columns = {key: _split(item, rows) for key, item in value.items()}
+        columns = {key: split(item, rows) for key, item in value.items()}
         return [{key: column[i] for key, column in columns.items()} for i in range(len(rows))]
     if isinstance(value, list | tuple):
-        items = [_split(item, rows) for item in value]
+        items = [split(item, rows) for item in value]
         return [type(value)(item[i] for item in items) for i in range(len(rows))]
     return [value] * len(rows)
 

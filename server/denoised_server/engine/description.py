@@ -42,6 +42,20 @@ def describe(
     source: ModelSource,
     size_bytes: int,
 ) -> ModelInfo:
+    info = _own_description(pipeline, family, samplers, source, size_bytes)
+    if info.guidance is not None and source.default_guidance is not None:
+        info = replace(info, guidance=source.default_guidance)
+    width, height = source.default_width or info.width, source.default_height or info.height
+    return replace(info, width=width, height=height)
+
+
+def _own_description(
+    pipeline: Pipeline,
+    family: Family | None,
+    samplers: Mapping[str, Scheduler],
+    source: ModelSource,
+    size_bytes: int,
+) -> ModelInfo:
     info = _from_signature(pipeline, size_bytes)
     if family is not None:
         info = replace(

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from denoised_server.engine.devices import Device, is_out_of_memory
+from denoised_server.engine.compiling import use_cache
+from denoised_server.engine.cpu_kernels import keep_freed_memory
+from denoised_server.engine.devices import Device, is_out_of_memory, one_line
 from denoised_server.engine.interface import (
     Checkpoint,
     EngineOptions,
@@ -15,7 +17,7 @@ from denoised_server.engine.interface import (
     Task,
     WarmUp,
 )
-from denoised_server.engine.loading import load_model, one_line
+from denoised_server.engine.loading import load_model
 from denoised_server.engine.model import Model
 from denoised_server.engine.process_state import computing, silence_libraries
 from denoised_server.engine.runner import Runner
@@ -28,12 +30,16 @@ class DiffusersEngine:
 
     def __init__(self, options: EngineOptions) -> None:
         self._device = Device(options.device)
-        self._speed = options.speed
+        self._options = options
         self._shelf = Shelf(options.host_memory_bytes)
         self._runner = Runner(self._device, self._shelf.placed, options.checkpoint_seconds)
         silence_libraries()
         if options.threads is not None:
             torch.set_num_threads(options.threads)
+        if options.speed != "exact" and options.device == "cpu":
+            keep_freed_memory()
+        if options.speed == "compiled" and options.cache_dir is not None:
+            use_cache(options.cache_dir)
 
     @property
     def memory_bytes(self) -> int:
@@ -44,7 +50,7 @@ class DiffusersEngine:
         return self._device.memory_used_bytes
 
     def read(self, key: str, source: ModelSource) -> ModelInfo:
-        model = self._shelf.held(key) or load_model(source, self._device, self._speed)
+        model = self._shelf.held(key) or load_model(source, self._device, self._options)
         if model.info.size_bytes > self.memory_bytes:
             raise self._too_big(source, model)
         self._shelf.put(key, source, model)
@@ -54,7 +60,7 @@ class DiffusersEngine:
         was_placed = self._shelf.placed(key) is not None
         slot = self._shelf.take(key)
         try:
-            model = slot.model = slot.model or load_model(slot.source, self._device, self._speed)
+            model = slot.model = slot.model or load_model(slot.source, self._device, self._options)
         except ModelError:
             self._shelf.put_back(key)
             raise
@@ -62,7 +68,9 @@ class DiffusersEngine:
             with computing():
                 if not was_placed:
                     model.weights.place(self._device.torch)
-                slot.times = slot.times or warm_up(model)
+                # Compiling holds the device for minutes, which no job must be made to wait for.
+                may_compile = slot.is_new and self._runner.is_idle
+                slot.times, slot.is_new = warm_up(model, slot.times, may_compile), False
             return slot.times
         except Exception as error:
             self._device.synchronize()  # raises if the fault is the device's
@@ -79,6 +87,8 @@ class DiffusersEngine:
         with computing():
             self._runner.rewind_jobs_of(model)
             model.free_caches()
+            if model.compiled is not None:
+                model.compiled.release()
             model.weights.evict()
         self._lift_memory_limits()
         self._shelf.put_back(key)

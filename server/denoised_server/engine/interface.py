@@ -7,9 +7,10 @@ so that an engine can live in a child process.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from pathlib import Path
 from typing import Literal, Protocol
 
-Speed = Literal["exact", "tuned"]
+Speed = Literal["exact", "tuned", "compiled"]
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 Offload = Literal["none", "model", "sequential"]
 
@@ -31,6 +32,10 @@ class EngineOptions:
     threads: int | None = None  # for CPU kernels; None leaves torch's choice
     host_memory_bytes: int | None = None  # for models that are off the device; None is unbounded
     checkpoint_seconds: float = 2.0  # a job reports its log after this much unlogged work
+    # These three matter only to the `compiled` speed.
+    cache_dir: Path | None = None  # None leaves torch's choice
+    max_batch_size: int = 16  # in images
+    cuda_graphs: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +51,10 @@ class ModelSource:
     trust_remote_code: bool = False
     loras: Mapping[str, str] = field(default_factory=dict)  # name to source
     controlnets: Mapping[str, str] = field(default_factory=dict)
+    # The operator's, in place of the model's own: what is warmed up and compiled.
+    default_width: int | None = None
+    default_height: int | None = None
+    default_guidance: float | None = None
 
 
 class Mode(Enum):
@@ -217,7 +226,7 @@ class Engine(Protocol):
         """What this process holds of it: on the CPU, its resident size. Cheap to read."""
 
     def read(self, key: str, source: ModelSource) -> ModelInfo:
-        """Bring a model into host memory, if it is not held. Runs beside jobs, on another thread."""
+        """Bring a model into host memory, if it is not held. Runs on a thread of its own."""
 
     def place(self, key: str) -> WarmUp:
         """Move a model that was read onto the device, warming it up the first time."""
@@ -240,9 +249,9 @@ class Engine(Protocol):
     def advance(self, jobs: Sequence[str]) -> list[Report]:
         """Do one short piece of work for these jobs; the others stay parked.
 
-        A piece is one job's encode, replay or decode, or one pass of all that wait for one (several
-        passes, if they turn out not to fit together). Finished and Failed are a job's last report,
-        and follow its last Worked.
+        A piece is one job's encode or replay, the decode of one job or of a few small ones, or one
+        pass of all that wait for one (several passes, if they turn out not to fit together).
+        Finished and Failed are a job's last report, and follow its last Worked.
         """
 
     def checkpoint(self) -> list[Checkpoint]:

@@ -37,6 +37,8 @@ class Job:
         self.stage = Stage.ENCODE  # the work that it waits for
         self.call: Call | None = None  # what it waits for in a pass, if the pass can be shared
         self.waits_for_control = False
+        self.shares_decode = False  # if so, it parks again with its `final_latents`
+        self.final_latents: torch.Tensor | None = None
         self.reports: list[Report] = []
         self.result: Finished | None = None
         self.log = StepLog(task, model.fingerprint)
@@ -44,7 +46,7 @@ class Job:
         guidance = model.info.guidance if task.guidance is None else task.guidance
         doubled = model.info.guidance_doubles_rows and (guidance or 0) > 1
         self.rows = task.image_count * (2 if doubled else 1)
-        self._step = self._total_steps = 0
+        self.step = self._total_steps = 0
         self._clean_latent: Callable[[], torch.Tensor] | None = None
         self._greenlet = greenlet(self._run)
         self._greenlet.gr_context = contextvars.copy_context()
@@ -57,7 +59,7 @@ class Job:
     def close(self) -> None:
         self._greenlet.parent = getcurrent()
         self._greenlet.throw()
-        self.call = self._clean_latent = None
+        self.call = self._clean_latent = self.final_latents = None
         self.model.settle()
 
     def _park(self, stage: Stage, call: Call | None = None) -> Any:
@@ -127,7 +129,9 @@ class Job:
             return output
 
         def decode(latents: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            output = run(vae.decode, latents, args, kwargs)
+            self.final_latents = latents
+            shared = self._park(Stage.DECODE) if self.shares_decode else None
+            output = run(vae.decode, latents, args, kwargs) if shared is None else (shared,)
             # Here, because the pipeline goes on to clamp infinities and blank flagged images.
             if not (latents.isfinite().all() and output[0].isfinite().all()):
                 raise InvalidOutput
@@ -161,7 +165,7 @@ class Job:
 
     @contextmanager
     def _denoising(self, total: int) -> Iterator["Job"]:
-        self._step, self._total_steps = 0, total
+        self.step, self._total_steps = 0, total
         self.reports.append(Stepped(self.task.id, 0, total))
         if self.model.family is None:
             self._park(Stage.PASS)
@@ -173,16 +177,16 @@ class Job:
 
     def update(self) -> None:
         """What a pipeline calls on its progress bar after a step."""
-        if self._step == self._total_steps:
+        if self.step == self._total_steps:
             return
-        self._step += 1
+        self.step += 1
         task, previewer = self.task, self.model.previewer
-        self.reports.append(Stepped(task.id, self._step, self._total_steps))
-        due = self.preview_every and self._step % self.preview_every == 0
+        self.reports.append(Stepped(task.id, self.step, self._total_steps))
+        due = self.preview_every and self.step % self.preview_every == 0
         if due and previewer and self._clean_latent and self.stage is not Stage.REPLAY:
             images = previewer.draw(self._clean_latent(), task.width, task.height)
-            self.reports.append(Previewed(task.id, self._step, images))
-        if self.model.family is None and self._step < self._total_steps:
+            self.reports.append(Previewed(task.id, self.step, images))
+        if self.model.family is None and self.step < self._total_steps:
             self._park(Stage.PASS)
 
 

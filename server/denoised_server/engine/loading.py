@@ -8,9 +8,9 @@ import diffusers
 import torch
 
 from denoised_server.engine import sources
-from denoised_server.engine.devices import Device, is_out_of_memory
+from denoised_server.engine.devices import Device, is_out_of_memory, one_line
 from denoised_server.engine.families import FAMILIES, Family
-from denoised_server.engine.interface import Mode, ModelError, ModelSource, Speed
+from denoised_server.engine.interface import EngineOptions, Mode, ModelError, ModelSource
 from denoised_server.engine.model import Model
 from denoised_server.engine.process_state import loading
 from denoised_server.engine.weights import Pipeline
@@ -19,9 +19,9 @@ _TEXT_TO_IMAGE_ARGUMENTS = {"prompt", "width", "height", "num_inference_steps", 
 _OTHER_TASKS_ARGUMENTS = {"num_frames", "mask_image", "strength", "controlnet_conditioning_scale"}
 
 
-def load_model(source: ModelSource, device: Device, speed: Speed) -> Model:
+def load_model(source: ModelSource, device: Device, engine: EngineOptions) -> Model:
     try:
-        return _load(source, device, speed)
+        return _load(source, device, engine)
     except ModelError:
         raise
     except Exception as error:
@@ -29,11 +29,7 @@ def load_model(source: ModelSource, device: Device, speed: Speed) -> Model:
         raise ModelError(f"{source.source} cannot be loaded: {cause}") from error
 
 
-def one_line(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
-
-
-def _load(source: ModelSource, device: Device, speed: Speed) -> Model:
+def _load(source: ModelSource, device: Device, engine: EngineOptions) -> Model:
     path = sources.local_path(source.source)
     file = path if path is not None and path.is_file() else None
     if file is not None and not source.allow_pickle:
@@ -84,7 +80,7 @@ def _load(source: ModelSource, device: Device, speed: Speed) -> Model:
             name: _load_controlnet(name, path, family, dtype=dtype, use_safetensors=use_safetensors)
             for name, path in controls.items()
         }
-        return Model(pipeline, family, loras, controlnets, source, device, dtype, speed)
+        return Model(pipeline, family, loras, controlnets, source, device, dtype, engine)
 
 
 def _guess_config(file: Path) -> str:

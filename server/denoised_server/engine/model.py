@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,17 +11,26 @@ from typing import Any
 import diffusers
 import torch
 
+from denoised_server.engine.compiling import CompiledDenoiser
+from denoised_server.engine.cpu_kernels import use_cpu_kernels
 from denoised_server.engine.description import describe
 from denoised_server.engine.devices import Device
 from denoised_server.engine.families import Family
-from denoised_server.engine.interface import Mode, ModelSource, Speed, Task
+from denoised_server.engine.interface import EngineOptions, Mode, ModelSource, Task
 from denoised_server.engine.loras import Loras
 from denoised_server.engine.previews import Previewer
 from denoised_server.engine.prompts import PromptReader
 from denoised_server.engine.samplers import build_samplers
-from denoised_server.engine.tuning import PromptCache, fuse_projections, use_channels_last
+from denoised_server.engine.tuning import (
+    PromptCache,
+    decodes_in_batches,
+    fuse_projections,
+    use_channels_last,
+)
 from denoised_server.engine.vae import GuardedVae
 from denoised_server.engine.weights import Pipeline, Weights
+
+_log = logging.getLogger(__name__)
 
 
 class Model:
@@ -33,7 +43,7 @@ class Model:
         source: ModelSource,
         device: Device,
         dtype: torch.dtype,
-        speed: Speed,
+        options: EngineOptions,
     ) -> None:
         pipeline.set_progress_bar_config(disable=True)
         self.pipeline = pipeline
@@ -50,19 +60,23 @@ class Model:
         self._controlnets = controlnets
         self._samplers = build_samplers(pipeline.scheduler, family) if family else {}
         self._prompt_cache = PromptCache(self.loras)
-        self._caches_prompts = family is not None and speed == "tuned"
+        self._tuned = family is not None and options.speed != "exact"
         self._templates = self._build_templates(family) if family else {}
 
         self.weights = Weights(pipeline, controlnets, source.offload)
         self.weights.detach_from_files()
-        self.fingerprint = self.weights.fingerprint(dtype, speed, list(loras), list(controlnets))
-        if family and speed == "tuned":
+        self.fingerprint = self.weights.fingerprint(dtype, options.speed, [*loras], [*controlnets])
+        if family and self._tuned:
             if device.torch.type != "mps":
                 use_channels_last(self.weights.modules)
             if family.denoiser == "unet" and not loras:  # fused projections would bypass them
                 fuse_projections(pipeline.unet)
+            if (device.name, dtype, source.offload) == ("cpu", torch.float32, "none"):
+                use_cpu_kernels(self.weights.modules)
         self.host_bytes = self.weights.host_bytes
         self.info = describe(pipeline, family, self._samplers, source, self.weights.device_bytes)
+        self.shares_decodes = self._tuned and not self.info.exclusive and decodes_in_batches(vae)
+        self.compiled = self._compiled(source, options) if options.speed == "compiled" else None
         self._attention: list[tuple[Any, Any]] = [
             (part, part.attn_processors)
             for part in self.weights.modules
@@ -80,7 +94,7 @@ class Model:
         own = vars(pipeline)  # plain assignment would also rewrite the pipeline's config
         own["scheduler"] = copy.deepcopy(self._samplers[sampler] if sampler else template.scheduler)
         own["maybe_free_model_hooks"] = lambda: None  # `settle` does it, on the real modules
-        if self._caches_prompts:
+        if self._tuned:
             own["encode_prompt"] = self._prompt_cache.wrap(template.encode_prompt)
         if self.family and task.controls:
             nets = [self._controlnets[control.name] for control in task.controls]
@@ -107,6 +121,15 @@ class Model:
         self.row_limits.clear()
         if self.vae is not None:
             self.vae.forget_limits()
+
+    def _compiled(self, source: ModelSource, options: EngineOptions) -> CompiledDenoiser | None:
+        if self.info.exclusive:
+            _log.warning(
+                "%s falls back to eager: it is offloaded, or of no known family", source.source
+            )
+            return None
+        max_rows = options.max_batch_size * (2 if self.info.guidance_doubles_rows else 1)
+        return CompiledDenoiser(source.source, max_rows, options.cuda_graphs)
 
     def _build_templates(self, family: Family) -> dict[tuple[Mode, bool], Pipeline]:
         names = {(mode, False): name for mode, name in family.pipelines.items()}

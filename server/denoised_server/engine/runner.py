@@ -9,6 +9,7 @@ from typing import Any
 
 from denoised_server.engine.arguments import InvalidOutput
 from denoised_server.engine.calls import run_together
+from denoised_server.engine.decoding import decode_mates, decode_together
 from denoised_server.engine.devices import Device, is_out_of_memory
 from denoised_server.engine.interface import (
     Checkpoint,
@@ -24,6 +25,8 @@ from denoised_server.engine.model import Model
 
 # Finished images leave first. New jobs come before a pass, so that they can join it.
 _ORDER = (Stage.DECODE, Stage.REPLAY, Stage.ENCODE, Stage.PASS)
+# But a burst of them holds up jobs that are under way for no more pieces of work than this.
+_LONGEST_STALL = 4
 
 
 def locate(error: BaseException) -> str:
@@ -49,6 +52,11 @@ class Runner:
         self._retried: set[str] = set()
         self._failures: dict[Job, Failed] = {}
         self._reports: list[Report] = []
+        self._stall = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._tasks
 
     def add(self, task: Task) -> None:
         self.drop(task.id)
@@ -82,11 +90,17 @@ class Runner:
             elif name in self._tasks and self._tasks[name].model not in busy:
                 waiting[Stage.ENCODE].append(name)
         stage = next((stage for stage in _ORDER if waiting[stage]), None)
+        under_way = any(job.step for job in self._jobs(waiting[Stage.PASS]))
+        if under_way and self._stall >= _LONGEST_STALL:
+            stage = Stage.PASS
+        self._stall = self._stall + 1 if under_way and stage is not Stage.PASS else 0
         if stage is Stage.ENCODE:
             self._start(self._tasks[waiting[stage][0]])
         elif stage is Stage.PASS:
             self._pass(self._jobs(waiting[stage]))
-        elif stage is not None:
+        elif stage is Stage.DECODE:
+            self._decode(decode_mates(self._jobs(waiting[stage])))
+        elif stage is Stage.REPLAY:
             self._run_alone(self._started[waiting[stage][0]])
         reports, self._reports = self._reports, []
         return reports
@@ -114,6 +128,16 @@ class Runner:
         self._resume(job)
         passes = 1 if stage is Stage.PASS else logged - len(job.log.answers)
         self._account(stage, [job], began, passes)
+
+    def _decode(self, jobs: list[Job]) -> None:
+        began = time.perf_counter()
+        for job in jobs:
+            job.shares_decode = len(jobs) > 1
+            self._resume(job)
+        if parked := [job for job in jobs if self._is_parked(job) and job.result is None]:
+            for job, images in zip(parked, decode_together(parked), strict=True):
+                self._resume(job, images)
+        self._account(Stage.DECODE, jobs, began, passes=0)
 
     def _pass(self, jobs: list[Job]) -> None:
         for job in jobs:
@@ -169,6 +193,9 @@ class Runner:
         try:
             if not first.waits_for_control:
                 first.model.loras.use(first.task.loras)
+                whole = max_rows is None or sum(call.rows for call in calls) <= max_rows
+                if whole and first.model.compiled and (outputs := first.model.compiled.run(calls)):
+                    return outputs
             return run_together(calls, max_rows, offloaded=first.model.info.exclusive)
         except Exception as error:
             return self._judge(first, Stage.PASS, error)
@@ -176,7 +203,7 @@ class Runner:
     def _resume(self, job: Job, answer: Any = None) -> None:
         stage = job.stage
         try:
-            if answer is None:
+            if answer is None and stage is not Stage.DECODE:
                 job.model.loras.use(job.task.loras)
             job.resume(answer)
             return

@@ -14,6 +14,7 @@ class Slot:
     model: Model | None = None  # None once it is pushed out of host memory
     placed: bool = False
     times: WarmUp | None = None
+    is_new: bool = True  # until it has first been placed
 
 
 class Shelf:

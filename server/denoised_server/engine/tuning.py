@@ -39,6 +39,12 @@ def fuse_projections(unet: Any) -> None:
             attention.to_k = attention.to_v = None
 
 
+def decodes_in_batches(vae: Any) -> bool:
+    """Not one that draws noise, or that a pipeline upcasts for the length of its own decode."""
+    plain = type(vae) in (diffusers.AutoencoderKL, diffusers.AutoencoderTiny)
+    return plain and not (vae.dtype == torch.float16 and vae.config.force_upcast)
+
+
 class PromptCache:
     """The most recently used prompt embeddings of one model, on its device."""
 

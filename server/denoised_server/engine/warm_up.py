@@ -2,8 +2,9 @@
 
 import math
 
+from denoised_server.engine.devices import one_line
 from denoised_server.engine.interface import Failed, ModelError, Stage, Task, WarmUp, Worked
-from denoised_server.engine.loading import one_line
+from denoised_server.engine.job import Job
 from denoised_server.engine.model import Model
 from denoised_server.engine.previews import Previewer
 from denoised_server.engine.runner import Runner
@@ -13,8 +14,30 @@ _SMALL_SIDE = 128
 _WORTH_REPEATING_SECONDS = 5.0
 
 
-def warm_up(model: Model) -> WarmUp:
-    """Raises MemoryError if one image of the default size does not fit."""
+def warm_up(model: Model, known: WarmUp | None, may_compile: bool) -> WarmUp:
+    """With times that are `known`, it redoes only what a model loses when it leaves the device.
+
+    Raises MemoryError if one image of the default size does not fit.
+    """
+    info = model.info
+    times = known or _first_run(model)
+    if model.compiled is not None:
+        job = Job(_task(model, info.width, info.height), model)
+        try:
+            model.loras.use(())
+            job.resume()
+            assert job.call is not None
+            model.compiled.prepare(job.call, times.pass_seconds, may_compile)
+        finally:
+            job.close()
+        model.device.synchronize()
+    seconds = times.encode_seconds + times.pass_seconds + times.decode_seconds
+    if known is None and seconds < _WORTH_REPEATING_SECONDS:
+        times = _time_job(model, info.width, info.height)
+    return times
+
+
+def _first_run(model: Model) -> WarmUp:
     info = model.info
     if model.family is not None:
         model.previewer = Previewer(model.pipeline, model.family, model.device.torch)
@@ -22,17 +45,18 @@ def warm_up(model: Model) -> WarmUp:
         if min(info.width, info.height) > 2 * _SMALL_SIDE:
             side = math.lcm(_SMALL_SIDE, info.size_multiple)
             _time_job(model, side, side)
-    times = _time_job(model, info.width, info.height)
-    if times.encode_seconds + times.pass_seconds + times.decode_seconds < _WORTH_REPEATING_SECONDS:
-        times = _time_job(model, info.width, info.height)
-    return times
+    return _time_job(model, info.width, info.height)
+
+
+def _task(model: Model, width: int, height: int) -> Task:
+    steps = 1 if model.family else 2  # some unknown schedule may divide by steps - 1
+    return Task("warm-up", "", "a photograph", width, height, steps, seed=0, preview_every=1)
 
 
 def _time_job(model: Model, width: int, height: int) -> WarmUp:
     model.free_caches()  # or the prompt would take no time to encode
     runner = Runner(model.device, lambda _: model, math.inf, explain=one_line)
-    steps = 1 if model.family else 2  # some unknown schedule may divide by steps - 1
-    runner.add(Task("warm-up", "", "a photograph", width, height, steps, seed=0, preview_every=1))
+    runner.add(_task(model, width, height))
     seconds = dict.fromkeys(Stage, 0.0)
     rows = 1
     while reports := runner.advance(["warm-up"]):

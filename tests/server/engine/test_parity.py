@@ -87,7 +87,7 @@ def test_pixart_makes_the_size_that_was_asked_for(zoo):
 @pytest.mark.parametrize("kind", ["sd", "sdxl", "sd3", "flux", "pixart-sigma"])
 def test_half_precision_matches_stock_alone_and_runs_batched(zoo, floats, kind, dtype, monkeypatch):
     # Sixteen-bit arithmetic is slow on most CPUs, and FLUX would warm up at 256 pixels.
-    monkeypatch.setattr("denoised_server.engine.diffusers_engine.warm_up", lambda model: None)
+    monkeypatch.setattr("denoised_server.engine.diffusers_engine.warm_up", lambda *_: None)
     engine = zoo.new_engine(kind, dtype=dtype)
     job = task("a", kind, steps=2, width=16, height=16)
     run(engine, job)

@@ -1,0 +1,96 @@
+"""Faster float32 layers for x86 CPUs. They read the stock layers' weights, and copy none.
+
+torch multiplies float32 matrices with MKL, which on AMD cores runs at half of oneDNN's rate. And
+oneDNN rearranges a convolution's weights on every call, which on a small image takes longer than
+the convolution.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from diffusers.models.activations import GEGLU
+from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn import functional
+
+_SMALL_PRODUCT = 1 << 21  # multiplications; below this, oneDNN's set-up costs more than it saves
+_SMALL_KERNEL = 1 << 16  # weights; below this, rearranging them costs next to nothing
+
+
+def use_cpu_kernels(modules: Iterable[nn.Module]) -> None:
+    if not (torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+        return
+    for layer in [layer for module in modules for layer in module.modules()]:
+        if type(layer) is nn.Linear:
+            layer.__class__ = _Linear
+        elif type(layer) is nn.Conv2d and _is_large_and_plain(layer):
+            layer.__class__ = _Conv2d
+        elif type(layer) is GEGLU and isinstance(layer.proj, nn.Linear):  # and so has no LoRA
+            layer.__class__ = _Geglu
+
+
+def keep_freed_memory() -> None:
+    """Keeps glibc from giving a pass's memory back to the system, only to fault it in again.
+
+    It takes the largest block that was ever freed, up to 32 MiB, as the measure of what to keep.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8)
+
+
+def _is_large_and_plain(layer: nn.Conv2d) -> bool:
+    return (
+        layer.weight.numel() >= _SMALL_KERNEL
+        and (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
+        and not isinstance(layer.padding, str)
+    )
+
+
+def _is_small(inputs: Tensor, weight: Tensor) -> bool:
+    # A plain comparison would tie compiled code to one range of batch sizes.
+    return statically_known_true(inputs.numel() * weight.shape[0] < _SMALL_PRODUCT)
+
+
+def _multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(
+        inputs, weight, bias, "none", [], ""
+    )
+    return product
+
+
+class _Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if _is_small(input, weight):
+            return functional.linear(input, weight, self.bias)
+        return _multiply(input, weight, self.bias)
+
+
+class _Geglu(GEGLU):  # type: ignore[misc]
+    """Two products, because GELU is slow on the strided half of one."""
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        weight, bias = self.proj.weight, self.proj.bias
+        if bias is None or _is_small(hidden_states, weight):
+            return super().forward(hidden_states)
+        value, gate = map(_multiply, [hidden_states] * 2, weight.chunk(2), bias.chunk(2))
+        return value.mul_(functional.gelu(gate))
+
+
+class _Conv2d(nn.Conv2d):
+    """Rearranges the image instead of the weights, where the image is the smaller."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        pixels = input.numel() // self.in_channels
+        if self.kernel_size != (1, 1) and statically_known_true(pixels > self.out_channels):
+            return super().forward(input)
+        patches = input.permute(0, 2, 3, 1)
+        if any(self.padding):
+            vertical, horizontal = map(int, self.padding)
+            patches = functional.pad(patches, (0, 0, horizontal, horizontal, vertical, vertical))
+        for axis in (0, 1):
+            patches = patches.unfold(axis + 1, self.kernel_size[axis], self.stride[axis])
+        # In the order in which channels-last weights already lie: row, column, channel.
+        patches = patches.permute(0, 1, 2, 4, 5, 3).flatten(3)
+        weight = self.weight.permute(0, 2, 3, 1).flatten(1)
+        return _multiply(patches, weight, self.bias).permute(0, 3, 1, 2)
