@@ -6,6 +6,7 @@ from functools import partial
 from statistics import mean, median
 
 from bench.scheduling.baselines import fifo
+from bench.scheduling.cluster import Cluster
 from bench.scheduling.traffic import (
     arrive,
     job,
@@ -205,6 +206,29 @@ def deadlines_in_overload(fleet: Fleet, jobs: int, seed: int = 4) -> Overload:
             name: mean(t.outcome != "refused" for t in traces if t.work.flow.priority == name)
             for name in DEFAULT_CLASSES
         },
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Replicated:
+    throughput: float
+    worst_share_error: float
+    lost_claims: float
+
+
+def replicas(hardware: Hardware, count: int, seconds: float) -> Replicated:
+    """All classes have a backlog of short jobs, and news takes 4 ms to reach other replicas."""
+    cluster = Cluster(Policy(max_batch_size=1), delay=0.002)
+    simulation = Simulation(cluster, [hardware] * count)
+    for priority in DEFAULT_CLASSES:
+        keep_busy(simulation, partial(job, priority, passes=2), 2 * count + 2)
+    simulation.run(1)
+    shares = shares_over(simulation, seconds, lambda flow: flow.priority)
+    total = sum(DEFAULT_CLASSES.values())
+    return Replicated(
+        sum(1 < trace.ended <= simulation.now for trace in simulation.traces.values()) / seconds,
+        max(abs(shares[name] * total / weight - 1) for name, weight in DEFAULT_CLASSES.items()),
+        cluster.lost_claims / cluster.claims,
     )
 
 

@@ -1,7 +1,7 @@
 """The scheduler's pure core: events and a time go in, decisions come out."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from denoised_scheduler.deadlines import check_deadline, next_check, remove_hopeless
@@ -10,6 +10,7 @@ from denoised_scheduler.dispatch import Dispatch
 from denoised_scheduler.forecast import Forecast
 from denoised_scheduler.job import Job
 from denoised_scheduler.limits import Refusal
+from denoised_scheduler.peers import Peers
 from denoised_scheduler.pool import Pool
 from denoised_scheduler.residency import Residency
 from denoised_scheduler.values import (
@@ -23,6 +24,7 @@ from denoised_scheduler.values import (
     Order,
     Policy,
     QueueFull,
+    Usage,
     Work,
     WorkDone,
 )
@@ -31,8 +33,10 @@ from denoised_scheduler.values import (
 class Scheduler:
     """Call `decide` soon after any event, and at `next_wake`."""
 
-    def __init__(self, policy: Policy) -> None:
-        self._pool = Pool(policy)
+    def __init__(self, policy: Policy, replica: str = "") -> None:
+        """In a cluster, `replica` is the name by which the others know this one."""
+        self._pool = Pool(policy, replica)
+        self._peers = Peers(self._pool)
         self._forecast = Forecast(self._pool)
         self._dispatch = Dispatch(self._pool, self._forecast)
         self._residency = Residency(self._pool)
@@ -48,7 +52,8 @@ class Scheduler:
     def add_device(self, device: DeviceId, memory_bytes: int | None, now: float) -> None:
         """The memory is its budget for weights. It holds no models yet."""
         self.remove_device(device, now)
-        self._pool.devices[device] = Device(device, memory_bytes)
+        pool = self._pool
+        pool.devices[device] = pool.local[device] = Device(device, memory_bytes, pool.replica)
         self._changed()
 
     def remove_device(self, device: DeviceId, now: float) -> list[JobId]:
@@ -60,8 +65,53 @@ class Scheduler:
         for job in jobs:
             self._pool.unbind(job, now)
         del self._pool.devices[device]
+        self._pool.local.pop(device, None)
+        self._pool.costs.tell(device, ())
+        self._peers.forget(known)
         self._changed()
         return [job.work.id for job in jobs]
+
+    def describe_device(self, device: DeviceId) -> list[Calibration]:
+        """A local device's models and costs, for other replicas' `set_foreign_device`."""
+        pool, known = self._pool, self._pool.local[device]
+        return [
+            calibration
+            for model in filter(known.takes, known.models)
+            for calibration in pool.costs.describe(
+                device,
+                model,
+                1 if self._residency.is_exclusive(model) else pool.policy.max_batch_size,
+            )
+        ]
+
+    def set_foreign_device(
+        self, device: DeviceId, replica: str, costs: Sequence[Calibration], now: float
+    ) -> None:
+        """Adds or updates a device that is counted but never ordered. It runs the models named."""
+        self._peers.describe(device, replica, costs)
+        self._changed()
+
+    def set_foreign_jobs(
+        self, device: DeviceId, running: Iterable[JobId], paused: Iterable[JobId], now: float
+    ) -> None:
+        """Takes these jobs from wherever they are, and requeues the device's others."""
+        self._peers.state(device, running, paused, now)
+        self._changed()
+
+    def requeue(self, job: JobId, now: float) -> None:
+        """Takes a job off its device, and gives it its old place in the queue."""
+        known = self._pool.jobs.get(job)
+        if known and known.device is not None:
+            self._peers.requeue(known, now)
+            self._changed()
+
+    def take_usage(self, now: float) -> Usage:
+        """The local devices' work since the last call, for other replicas' `record_usage`."""
+        return self._peers.take_usage(now)
+
+    def record_usage(self, usage: Usage, now: float) -> None:
+        self._peers.record_usage(usage, now)
+        self._changed()
 
     def add_model(self, model: Model, now: float) -> None:
         self._residency.add(model)
@@ -72,14 +122,14 @@ class Scheduler:
     def loaded(
         self, device: DeviceId, model_id: ModelId, calibration: Calibration, now: float
     ) -> None:
-        if known := self._pool.devices.get(device):
+        if known := self._pool.local.get(device):
             self._residency.finish_load(known, model_id, now, failed=False)
             if model_id in known.models:
                 self._pool.costs.calibrate(device, model_id, calibration)
             self._changed()
 
     def load_failed(self, device: DeviceId, model_id: ModelId, now: float) -> None:
-        if known := self._pool.devices.get(device):
+        if known := self._pool.local.get(device):
             self._residency.finish_load(known, model_id, now, failed=True)
             self._changed()
 
@@ -163,7 +213,7 @@ class Scheduler:
             pool.limits.hold(known.work)
             self._raise_if_full(refusal)
         pool.rewrite(known, work, now)
-        if gain > 0 and known.running:
+        if gain > 0 and known.running and known.device in pool.local:
             device = pool.home(known)
             if len(device.batch) > 1 and pool.may_pause([known], device):
                 device.notes.append((job, "is paused: its class has changed"))
@@ -172,6 +222,8 @@ class Scheduler:
 
     def remove(self, job: JobId, now: float) -> None:
         if known := self._pool.jobs.get(job):
+            if known.running and known.device not in self._pool.local:
+                self._peers.advance(known, now)
             self._pool.remove(known, now)
             self._changed()
 
@@ -182,6 +234,7 @@ class Scheduler:
             self._changed()
 
     def record(self, done: WorkDone, now: float) -> None:
+        """For local devices."""
         pool = self._pool
         job = pool.record(done)
         if device := pool.devices.get(done.device):
@@ -216,30 +269,35 @@ class Scheduler:
         decisions: list[Decision] = list(remove_hopeless(pool, now))
         self._forecast.reset()
         self._residency.tidy()
+        self._peers.give_up_on_silent(now)
         self._dispatch.run(now)
-        for device in pool.devices.values():
+        loads = self._residency.loads(now)
+        grace_ends = self._peers.take_back_plans(now)
+        for device in pool.local.values():
             order = tuple(job.work.id for job in device.batch)
-            if order != device.order and set(order) != set(device.order):
+            if device.order is None or (order != device.order and set(order) != set(device.order)):
                 device.order = order
                 last = device.obstacle if pool.queue.count else ("nothing else is waiting",)
                 decisions.append(Order(device.id, order, (*device.notes, last)))
+        for device in pool.devices.values():
             device.notes.clear()
-        decisions += self._residency.loads(now)
+        decisions += loads
         self._forecast.reset()
         self._forecast.reviewed = next(pool.ticks)
-        self._plan_review(now)
+        self._plan_review(now, grace_ends)
         return decisions
 
     def next_wake(self, now: float) -> float | None:
         return self._wake
 
-    def _plan_review(self, now: float) -> None:
+    def _plan_review(self, now: float, grace_ends: float) -> None:
         """Time alone shifts shares slowly, so most passes need no second look."""
         pool = self._pool
         head = next(pool.queue.front(pool.typical), None)
         interval = min(pool.typical, head.size if head else math.inf) / 2
-        self._wake = next_check(pool)
-        self._review_at = min(now + interval, math.inf if self._wake is None else self._wake)
+        wake = min(next_check(pool), grace_ends)
+        self._wake = wake if wake < math.inf else None
+        self._review_at = min(now + interval, wake)
 
     def _changed(self) -> None:
         self._review_at = -math.inf

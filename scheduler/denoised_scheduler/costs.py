@@ -1,6 +1,8 @@
 """The cost model: what each stage takes, learned by device, shape and batch size."""
 
 import math
+from collections.abc import Iterable
+from itertools import islice
 from statistics import median
 
 from denoised_scheduler.values import Calibration, DeviceId, ModelId, Shape
@@ -9,6 +11,7 @@ SETTLED = 5  # samples before an average is trusted
 GAIN_PER_DOUBLING = 1.1  # the least rise in throughput that is told from noise and worth latency
 FIRST_RETRY, LAST_RETRY = 256, 8192  # passes between new tries of a batch size that did not pay
 MAX_CURVES = 8192
+SHAPES_TOLD = 4
 TICK = 1e-6  # no stage takes less, which keeps ratios finite
 
 # Stands in only while a model has never been loaded.
@@ -61,10 +64,34 @@ class Curve:
         self.best_rows = 0  # the batch known to be best
         self.allowed_rows = 0  # that, or the next one up while it is being tried
         self.memory_rows = math.inf
+        self._guess_rows = calibration.rows
         self._guess = _Point(calibration.rows, calibration.pass_seconds * scale, SETTLED)
         self._points = {_bucket(calibration.rows): self._guess} if shape == known else {}
         self._retry_every = self._retry_in = FIRST_RETRY
         self._choose_batch()
+
+    @classmethod
+    def told(cls, calibration: Calibration) -> "Curve":
+        """Another replica's, from what `tell` gave there."""
+        curve = cls(calibration.shape, calibration)
+        curve.best_rows = curve.allowed_rows = max(calibration.batch_rows, calibration.rows)
+        if calibration.batch_rows > calibration.rows:
+            curve._line.append(_Point(calibration.batch_rows, calibration.batch_pass_seconds))
+        return curve
+
+    def tell(self, shape: Shape, load_seconds: float, max_images: int) -> Calibration:
+        rows = self._guess_rows
+        most = int(min(self.allowed_rows, self.memory_rows, max_images * rows))
+        return Calibration(
+            shape,
+            rows,
+            self.encode.value,
+            self.pass_seconds(rows),
+            self.decode.value,
+            load_seconds,
+            batch_rows=most,
+            batch_pass_seconds=self.pass_seconds(most),
+        )
 
     def pass_seconds(self, rows: int) -> float:
         """Interpolates, and assumes that batches beyond those seen gain nothing more."""
@@ -131,11 +158,28 @@ class Costs:
     def __init__(self) -> None:
         self._calibrations: dict[ModelId, dict[DeviceId | None, Calibration]] = {}
         self._curves: dict[tuple[DeviceId | None, Shape], Curve] = {}
+        self._told: dict[DeviceId, dict[Shape, tuple[Calibration, Curve]]] = {}
 
     def calibrate(self, device: DeviceId, model: ModelId, calibration: Calibration) -> None:
         self._calibrations.setdefault(model, {}).update({device: calibration, None: calibration})
 
+    def tell(self, device: DeviceId, costs: Iterable[Calibration]) -> None:
+        """Replaces all that is known of a foreign device."""
+        self._told[device] = {each.shape: (each, Curve.told(each)) for each in costs}
+        if not self._told[device]:
+            del self._told[device]
+
+    def describe(self, device: DeviceId, model: ModelId, max_images: int) -> list[Calibration]:
+        """What others should be told: the model's usual shape, and those that ran of late."""
+        first = self._calibration(device, model)
+        recent = (s for d, s in reversed(self._curves) if d == device and s.model == model)
+        return [
+            self.curve(device, shape).tell(shape, first.load_seconds, max_images)
+            for shape in dict.fromkeys([first.shape, *islice(recent, SHAPES_TOLD)])
+        ]
+
     def calibrated(self, model: ModelId) -> bool:
+        """On a local device."""
         return model in self._calibrations
 
     def load_seconds(self, model: ModelId) -> float:
@@ -143,14 +187,18 @@ class Costs:
 
     def curve(self, device: DeviceId | None, shape: Shape) -> Curve:
         """For reading. A shape that never ran is not stored, so asking cannot fill the table."""
-        known = self._curves.get((device, shape))
-        return known or Curve(shape, self._calibration(device, shape.model))
+        if known := self._curves.get((device, shape)):
+            return known
+        for told in self._tellers(device):
+            if shape in told:
+                return told[shape][1]
+        return self._fresh(device, shape)
 
     def learner(self, device: DeviceId | None, shape: Shape) -> Curve:
         """For writing. The least recently written curve makes way."""
         key = (device, shape)
         recent = self._curves.pop(key, None)
-        curve = self._curves[key] = recent or self.curve(device, shape)
+        curve = self._curves[key] = recent or self._fresh(device, shape)
         if len(self._curves) > MAX_CURVES:
             del self._curves[next(iter(self._curves))]
         return curve
@@ -161,4 +209,15 @@ class Costs:
 
     def _calibration(self, device: DeviceId | None, model: ModelId) -> Calibration:
         known = self._calibrations.get(model)
-        return _GUESS if known is None else known.get(device, known[None])
+        if known and device not in self._told:
+            return known.get(device, known[None])
+        told = (each for table in self._tellers(device) for each, _ in table.values())
+        return next((each for each in told if each.shape.model == model), _GUESS)
+
+    def _fresh(self, device: DeviceId | None, shape: Shape) -> Curve:
+        return Curve(shape, self._calibration(device, shape.model))
+
+    def _tellers(self, device: DeviceId | None) -> Iterable[dict[Shape, tuple[Calibration, Curve]]]:
+        if device is None:
+            return self._told.values()
+        return [self._told[device]] if device in self._told else []

@@ -1,5 +1,6 @@
 """Refusing jobs that would be late, and giving up on those that have become so."""
 
+import math
 from collections.abc import Iterator
 
 from denoised_scheduler.job import Job
@@ -22,7 +23,7 @@ def check_deadline(estimate: Estimate, allowed: float, idle_run: float) -> None:
 
 
 def remove_hopeless(pool: Pool, now: float) -> Iterator[Missed]:
-    for job in pool.running():
+    for job in _running_here(pool):
         if job.deadline is not None:
             # The piece under way is part of what is left, and some of it is done.
             began = pool.home(job).piece_began
@@ -40,9 +41,13 @@ def remove_hopeless(pool: Pool, now: float) -> Iterator[Missed]:
             waiting.add(job)
 
 
-def next_check(pool: Pool) -> float | None:
-    times = [job.deadline for job in pool.running() if job.deadline is not None]
-    return min(times + [job.hopeless_at for job in pool.queue.by_deadline[:1]], default=None)
+def next_check(pool: Pool) -> float:
+    times = [job.deadline for job in _running_here(pool) if job.deadline is not None]
+    return min(times + [job.hopeless_at for job in pool.queue.by_deadline[:1]], default=math.inf)
+
+
+def _running_here(pool: Pool) -> list[Job]:
+    return [job for device in pool.local.values() for job in device.batch]
 
 
 def _give_up(pool: Pool, job: Job, deadline: float, now: float) -> Missed:

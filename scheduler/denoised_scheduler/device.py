@@ -16,10 +16,13 @@ class Resident:
 class Device:
     id: DeviceId
     memory_bytes: int | None
+    replica: str
+    foreign: bool = False
+    silent: bool = False  # it is foreign, and did not take the jobs that were left for it
 
     batch: list[Job] = field(default_factory=list)
     paused: list[Job] = field(default_factory=list)
-    order: tuple[JobId, ...] = ()  # as last sent
+    order: tuple[JobId, ...] | None = ()  # as last sent; None if that no longer holds
     piece_began: float = 0
     notes: list[Note] = field(default_factory=list)  # since the last decision
     obstacle: Note = ()  # what last kept a job out of the batch
@@ -37,6 +40,10 @@ class Device:
 
     def takes(self, model: ModelId) -> bool:
         return model in self.models and model not in self.leaving
+
+    def use(self, model: ModelId, now: float) -> None:
+        if not self.foreign:
+            self.models[model].used_at = now
 
     def models_in_use(self) -> set[ModelId]:
         return {job.work.shape.model for job in self.batch + self.paused}

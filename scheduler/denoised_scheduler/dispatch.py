@@ -23,7 +23,7 @@ class Dispatch:
 
     def run(self, now: float) -> None:
         pool = self._pool
-        for device in pool.devices.values():
+        for device in pool.local.values():
             shed(pool, device, now)
         if not pool.queue.count:
             return
@@ -39,20 +39,19 @@ class Dispatch:
             self._preemption.of_long_jobs(now)
 
     def _idle_devices(self) -> list[Device]:
-        """The fastest first."""
+        """The fastest first, but replicas by name: that is an order on which they all agree."""
         pool = self._pool
-        idle = [device for device in pool.devices.values() if not device.batch]
+        idle = [device for device in pool.responsive() if not device.batch]
         if len(idle) > 1 and (job := next(pool.queue.front(pool.typical), None)):
-            idle.sort(key=lambda device: job.seconds(pool.curve(job, device)))
+            idle.sort(key=lambda device: (device.replica, job.seconds(pool.curve(job, device))))
         return idle
 
     def _grow_batches(self, now: float, *, packing: bool = False) -> None:
         pool = self._pool
-        growing = [device for device in pool.devices.values() if device.batch]
-        choose = max if packing else min
-        growing = [device for device in growing if has_room(pool, device)]
+        growing = [d for d in pool.responsive() if d.batch and has_room(pool, d)]
+        sign = -1 if packing else 1
         while growing and pool.queue.count:
-            device = choose(growing, key=lambda device: len(device.batch))
+            device = min(growing, key=lambda device: (sign * len(device.batch), device.replica))
             if packing and self._is_heavier_next(device):
                 return  # it should wake a device rather than be slowed by this batch
             if not self._add_job(device, now) or not has_room(pool, device):
@@ -103,7 +102,7 @@ class Dispatch:
         if job.deadline is not None and head.deadline is not None:
             return now + MARGIN * (head.size + job.size) > job.deadline
         pool = self._pool
-        stale = now - job.waiting_since > PATIENCE * pool.typical
+        stale = now - job.since > PATIENCE * pool.typical
         backlogged = head.path[0].waiting > len(pool.devices)
         return stale and backlogged and pool.shares.within_share(job.path[0], pool.typical)
 
@@ -123,7 +122,7 @@ class Dispatch:
         return False
 
     def _first_free(self, job: Job, now: float) -> Device:
-        devices = (device for device in self._pool.devices.values() if device.may_run(job))
+        devices = (device for device in self._pool.responsive() if device.may_run(job))
         return min(devices, key=lambda device: self._forecast.drained_at(device, now))
 
     def _most_credit(self, job: Job) -> float:

@@ -1,5 +1,6 @@
 """The jobs that are queued or paused, in fair order."""
 
+import math
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -30,10 +31,10 @@ class FairQueue:
         self._lines: dict[Account, list[Job]] = {}
 
     def add(self, job: Job) -> None:
-        self._shares.wait(job.path, job.size)
+        self._shares.wait(job.path, job.size, job.turn)
         self.count += 1
         self.size += job.size
-        if job.deadline is not None:
+        if job.hopeless_at < math.inf:
             self.by_deadline.add(job)
         if job.device is None:
             insort(self._lines.setdefault(job.path[2], []), job, key=_turn)
@@ -43,7 +44,7 @@ class FairQueue:
         self._shares.stop_waiting(job.path, job.size)
         self.count -= 1
         self.size = self.size - job.size if self.count else 0
-        if job.deadline is not None:
+        if job.hopeless_at < math.inf:
             self.by_deadline.remove(job)
         if job.device is None:
             user, model = job.path[2], job.work.shape.model

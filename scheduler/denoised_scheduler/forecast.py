@@ -73,10 +73,12 @@ class Forecast:
         rivals = Rivals(pool, job, self._cost_per_size(job, now), now)
         mean = rivals.scale * (pool.queue.size / pool.queue.count if pool.queue.count else job.size)
         others = pool.queue.count - (pool.jobs.get(job.work.id) is job)
-        ahead = min(round(rivals.work_ahead(0) / mean), others)
+        jobs_per_second = self._part_competing(job) / mean
+        ahead = min(round(rivals.work_ahead(0) * jobs_per_second), others)
         wait = slots.wait(ahead, mean, now)
         for _ in range(ROUNDS if wait else 0):
-            before, wait = wait, slots.wait(round(rivals.work_ahead(wait) / mean), mean, now)
+            later = round(rivals.work_ahead(wait) * jobs_per_second)
+            before, wait = wait, slots.wait(later, mean, now)
             if wait <= before:
                 break
         if job.device is not None:
@@ -120,6 +122,11 @@ class Forecast:
         batch = sorted(device.batch, key=lambda job: job.passes_left)
         curve = self._pool.curve(batch[0])
         each_pass = curve.pass_seconds(sum(job.work.rows for job in batch))
+        if device.foreign:  # its progress is told only now and then
+            return {
+                job: max(job.since + job.passes_left * each_pass + job.overhead(curve), now)
+                for job in batch
+            }
         at = max(device.piece_began, now - max(each_pass, curve.decode.value))
         at += curve.encode.value * sum(not job.encoded for job in batch)
         finishes = {}
@@ -145,6 +152,19 @@ class Forecast:
                 tight.append(place)
         return tight
 
+    def _part_competing(self, job: Job) -> float:
+        """Of the queue. The rest is for models that only other replicas than this job's run."""
+        pool, model = self._pool, job.work.shape.model
+        queued = pool.queue.by_model
+        if len(pool.devices) == len(pool.local) or queued.keys() <= {model}:
+            return 1
+        replicas = {device.replica for device in pool.devices.values() if model in device.models}
+        near = [device for device in pool.devices.values() if device.replica in replicas]
+        far = {m for d in pool.devices.values() for m in d.models}.difference(
+            *(device.models for device in near)
+        )
+        return 1 - sum(len(queued.get(m, ())) for m in far) / pool.queue.count if near else 1
+
     def _may_preempt(self, job: Job) -> bool:
         pool = self._pool
         return job.moved > self.reviewed and pool.shares.within_share(job.path[0], pool.typical)
@@ -160,7 +180,7 @@ class Forecast:
 
     def _work_out_slots(self, job: Job, weight: float, now: float) -> _Slots:
         pool, model = self._pool, job.work.shape.model
-        warm = [device for device in pool.devices.values() if device.takes(model)]
+        warm = [d for d in pool.devices.values() if d.takes(model) and (d.batch or not d.silent)]
         if not warm:
             drained = (self.drained_at(device, now) for device in pool.devices.values())
             ready = min(drained, default=now) + pool.costs.load_seconds(model)

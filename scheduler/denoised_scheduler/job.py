@@ -23,7 +23,7 @@ class Job:
     device: DeviceId | None = None
     running: bool = False
     moved: int = 0  # orders the moments at which jobs last began to wait or to run
-    waiting_since: float = 0
+    since: float = 0  # when it did so, or when its foreign device last told its progress
 
     size: float = 0  # the seconds that it would take alone, as of when it began to wait
     hopeless_at: float = math.inf  # if it is still waiting then

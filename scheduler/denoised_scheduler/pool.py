@@ -1,8 +1,9 @@
 """All live jobs and devices. Every move of a job goes through here, and is billed."""
 
+import math
 from bisect import insort
 from collections import Counter, OrderedDict, defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
 from operator import attrgetter
 
@@ -12,7 +13,7 @@ from denoised_scheduler.fair_queue import FairQueue
 from denoised_scheduler.job import Job
 from denoised_scheduler.limits import Limits
 from denoised_scheduler.shares import Path, Shares
-from denoised_scheduler.values import DeviceId, JobId, ModelId, Policy, Shape, Work, WorkDone
+from denoised_scheduler.values import DeviceId, Flow, JobId, ModelId, Policy, Shape, Work, WorkDone
 
 PATIENCE = 4  # how far a job may be put back, in its own run times for each device
 RATE_WINDOW = 50  # in typical jobs
@@ -21,11 +22,27 @@ BEST_CASE = 0.9  # a job is hopeless only if it would be late in this part of it
 RECENTLY_REMOVED = 1024
 
 
+@dataclass(frozen=True, slots=True)
+class _Supposed:
+    """A job was planned onto or off a foreign device. This is how it really stands."""
+
+    on: Device
+    bound: bool
+    running: bool
+    started: bool
+    moved: int
+    since: float
+    passed_over: float
+
+
 class Pool:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, replica: str) -> None:
         self.policy = policy
+        self.replica = replica
         self.jobs: dict[JobId, Job] = {}
         self.devices: dict[DeviceId, Device] = {}
+        self.local: dict[DeviceId, Device] = {}
+        self.unreported: defaultdict[Flow, float] = defaultdict(float)  # to other replicas
         self.costs = Costs()
         self.shares = Shares(policy)
         self.queue = FairQueue(self.shares)
@@ -33,6 +50,7 @@ class Pool:
         self.live_shapes: Counter[Shape] = Counter()
         self.ticks = count(1)
         self._typical = Average(1)
+        self._supposed: dict[Job, _Supposed] = {}
         self._unbilled: dict[Job, None] = {}
         self._removed: OrderedDict[JobId, Job] = OrderedDict()
 
@@ -58,8 +76,9 @@ class Pool:
         assert job.device is not None
         return self.devices[job.device]
 
-    def running(self) -> list[Job]:
-        return [job for device in self.devices.values() for job in device.batch]
+    def responsive(self) -> list[Device]:
+        """The devices to plan for."""
+        return [device for device in self.devices.values() if not device.silent]
 
     def in_use(self, model: ModelId) -> bool:
         return any(shape.model == model for shape in self.live_shapes)
@@ -105,30 +124,54 @@ class Pool:
         self.rewrite(job, replace(job.work, shape=replace(job.work.shape, model=model)), now)
 
     def start(self, job: Job, device: Device, now: float) -> None:
+        if device.foreign:
+            self._suppose(job, device)
+        elif not device.batch and not device.order:
+            device.piece_began = now
+        self.put(job, device, now, running=True)
+
+    def pause(self, job: Job, device: Device, now: float) -> None:
+        if device.foreign:
+            self._suppose(job, device)
+        self.put(job, device, now, running=False)
+
+    def put(self, job: Job, device: Device, now: float, *, running: bool) -> None:
         self._detach(job, now)
         if not job.started:
             self.limits.release(job.work)
-            self._typical.add(job.seconds(self.curve(job, device)))
-        if not device.batch and not device.order:
-            device.piece_began = now
-        job.started = job.running = True
-        job.device, job.moved, job.passed_over = device.id, next(self.ticks), 0
-        device.batch.append(job)
-        device.models[job.work.shape.model].used_at = now
-        self._rebook(job)
+            if job not in self._supposed:
+                self._typical.add(job.seconds(self.curve(job, device)))
+        job.started, job.running, job.device = True, running, device.id
+        if running:
+            job.moved, job.since, job.passed_over = next(self.ticks), now, 0
+            device.batch.append(job)
+            device.use(job.work.shape.model, now)
+            self.rebook(job)
+        else:
+            insort(device.paused, job, key=attrgetter("turn"))
+            self._enqueue(job, now)
 
-    def pause(self, job: Job, device: Device, now: float) -> None:
-        self._detach(job, now)
-        insort(device.paused, job, key=attrgetter("turn"))
-        self._enqueue(job, now)
+    def undo_suppositions(self, now: float) -> set[Device]:
+        """Returns the foreign devices that they were about."""
+        devices = {real.on for real in self._supposed.values()}
+        for job, real in self._supposed.items():
+            if real.bound:
+                self.put(job, real.on, now, running=real.running)
+            else:
+                self.unbind(job, now, started=real.started)
+            job.moved, job.since, job.passed_over = real.moved, real.since, real.passed_over
+        self._supposed.clear()
+        return devices
 
     def may_pause(self, jobs: list[Job], device: Device) -> bool:
         held = sum(job.work.paused_bytes for job in device.paused + jobs)
         return held <= self.policy.max_paused_bytes and not any(job.exclusive for job in jobs)
 
-    def unbind(self, job: Job, now: float) -> None:
+    def unbind(self, job: Job, now: float, *, started: bool = True) -> None:
         self._detach(job, now)
-        job.device, job.encoded = None, False
+        if not started:
+            self.limits.hold(job.work)
+        job.device, job.encoded, job.started = None, False, started
         self._enqueue(job, now)
 
     def least_seconds(self, job: Job) -> float:
@@ -162,27 +205,37 @@ class Pool:
         used: defaultdict[Path, float] = defaultdict(float)
         unbooked: defaultdict[Path, float] = defaultdict(float)
         for job in self._unbilled:
+            if self.replica:
+                self.unreported[job.work.flow] += job.unbilled
             if self.jobs.get(job.work.id) is not job:
-                self._bill_removed(job, now)
+                self.charge(job.work.flow, job.unbilled, now)
+                job.unbilled = 0
                 continue
             used[job.path] += job.unbilled
             if job.unbilled < job.booked:
                 job.booked -= job.unbilled
                 unbooked[job.path] += job.unbilled
             elif job.running:
-                self._rebook(job)
+                self.rebook(job)
             job.unbilled = 0
         self._unbilled.clear()
         for path, seconds in used.items():
             self.shares.charge(path, seconds, now, self.rate_window)
             self.shares.book(path, -unbooked[path])
 
-    def _bill_removed(self, job: Job, now: float) -> None:
-        path = self.shares.find(job.work.flow)
+    def charge(self, flow: Flow, seconds: float, now: float) -> None:
+        """For a flow that may have no live job."""
+        path = self.shares.find(flow)
         self.shares.open(path)
-        self.shares.charge(path, job.unbilled, now, self.rate_window)
+        self.shares.charge(path, seconds, now, self.rate_window)
         self.shares.close(path)
-        job.unbilled = 0
+
+    def _suppose(self, job: Job, device: Device) -> None:
+        if job not in self._supposed:
+            bound = job.device is not None
+            self._supposed[job] = _Supposed(
+                device, bound, job.running, job.started, job.moved, job.since, job.passed_over
+            )
 
     def _enter(self, job: Job) -> None:
         self.jobs[job.work.id] = job
@@ -202,9 +255,10 @@ class Pool:
 
     def _enqueue(self, job: Job, now: float) -> None:
         job.size = job.seconds(self.curve(job))
-        job.moved, job.waiting_since = next(self.ticks), now
+        job.moved, job.since = next(self.ticks), now
         if job.deadline is not None:
-            job.hopeless_at = job.deadline - self.least_seconds(job)
+            ours = job.device is None or job.device in self.local
+            job.hopeless_at = job.deadline - self.least_seconds(job) if ours else math.inf
         self.queue.add(job)
 
     def _detach(self, job: Job, now: float) -> None:
@@ -214,11 +268,11 @@ class Pool:
         if job.device is not None:
             device = self.home(job)
             (device.batch if job.running else device.paused).remove(job)
-            device.models[job.work.shape.model].used_at = now
+            device.use(job.work.shape.model, now)
         self._book(job, 0)
         job.running = False
 
-    def _rebook(self, job: Job) -> None:
+    def rebook(self, job: Job) -> None:
         batch = len(self.home(job).batch)
         seconds = job.seconds(self.curve(job), batch) / batch
         self._book(job, min(seconds, BOOKING_HORIZON * self.typical))

@@ -43,7 +43,8 @@ class Preemption:
         self._take_device(job, yields, "as a long job is past its share", now)
 
     def _for_class(self, priority: Account, now: float) -> bool:
-        lighter = [job.moved for job in self._pool.running() if job.weight < priority.weight]
+        running = (job for device in self._pool.responsive() for job in device.batch)
+        lighter = [job.moved for job in running if job.weight < priority.weight]
         if not lighter:
             return False
         oldest = min(lighter)
@@ -65,7 +66,7 @@ class Preemption:
         pool = self._pool
         options = [
             (device, victims)
-            for device in pool.devices.values()
+            for device in pool.responsive()
             if (victims := list(filter(yields, device.batch))) and device.may_run(job)
         ]
         for device, victims in sorted(options, key=lambda option: _harm(*option)):
@@ -102,8 +103,9 @@ class Preemption:
         return [job for device in self._pool.devices.values() for job in device.paused]
 
 
-def _harm(device: Device, victims: list[Job]) -> tuple[float, ...]:
+def _harm(device: Device, victims: list[Job]) -> tuple[tuple[float, ...], str, int]:
     """A device to itself is best; then the lightest, fewest and newest victims."""
     heaviest = max(victim.weight for victim in victims)
     newest = max(victim.moved for victim in victims)
-    return len(device.batch) - len(victims), heaviest, len(victims), len(device.paused), -newest
+    harm = (len(device.batch) - len(victims), heaviest, len(victims), len(device.paused))
+    return harm, device.replica, -newest  # replicas may disagree on which is the newest

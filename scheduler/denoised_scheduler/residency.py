@@ -43,7 +43,7 @@ class Residency:
         return model in self._models and self._models[model].exclusive
 
     def can_run(self, model: ModelId) -> bool:
-        devices = self._pool.devices.values()
+        devices = self._pool.local.values()
         return model in self._models and (
             not devices or any(self._can_hold(device, model) for device in devices)
         )
@@ -59,7 +59,7 @@ class Residency:
     def tidy(self) -> None:
         """Stops making room for models that nobody needs any more."""
         self._drop_forgotten()
-        for device in self._pool.devices.values():
+        for device in self._pool.local.values():
             model = device.awaited
             if model is not None and not (
                 model in self._models
@@ -77,7 +77,7 @@ class Residency:
             self._fill_spare_room(device)
         ready = [
             (device, device.awaited)
-            for device in self._pool.devices.values()
+            for device in self._pool.local.values()
             if device.awaited is not None and device.models_in_use().isdisjoint(device.leaving)
         ]
         return [_begin_load(device, model) for device, model in ready]
@@ -92,14 +92,15 @@ class Residency:
                 self._place(model, [device], now, forced=True)
         elif not self._is_coming(model):
             # A device that is busy loading may have room to spare afterwards.
-            roomy = any(self._fits(device, model) for device in self._pool.devices.values())
+            roomy = any(self._fits(device, model) for device in self._pool.local.values())
             if not roomy:
                 self._place(model, self._undecided(), now, forced=True)
 
     def _place_for_queue(self, now: float) -> None:
         pool = self._pool
-        devices = pool.devices.values()
-        if all(model in device.models for model in pool.queue.by_model for device in devices):
+        devices = pool.local.values()
+        served = (model for model in pool.queue.by_model if model in self._models)
+        if all(model in device.models for model in served for device in devices):
             return
         head = next(self._placeable(pool.queue.front(pool.typical)), None)
         if head is not None:
@@ -178,14 +179,14 @@ class Residency:
         )
 
     def _undecided(self) -> list[Device]:
-        devices = self._pool.devices.values()
+        devices = self._pool.local.values()
         return [device for device in devices if device.loading is None and device.awaited is None]
 
     def _warm(self, model: ModelId) -> int:
-        return sum(device.takes(model) for device in self._pool.devices.values())
+        return sum(device.takes(model) for device in self._pool.responsive())
 
     def _is_coming(self, model: ModelId) -> bool:
-        return any(model in (d.loading, d.awaited) for d in self._pool.devices.values())
+        return any(model in (d.loading, d.awaited) for d in self._pool.local.values())
 
     def _fits(self, device: Device, model: ModelId) -> bool:
         size = self._models[model].size_bytes
@@ -212,7 +213,7 @@ class Residency:
             self._retired.discard(model)
             self._models.pop(model, None)
             self._pool.costs.forget(model)
-            for device in self._pool.devices.values():
+            for device in self._pool.local.values():
                 device.models.pop(model, None)
                 device.failed.discard(model)
                 if model in device.leaving:

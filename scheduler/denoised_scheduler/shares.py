@@ -6,7 +6,6 @@ It knows nothing of jobs or devices, so whatever holds the jobs can use it to or
 import heapq
 import math
 from collections.abc import Iterator
-from itertools import count
 
 from sortedcontainers import SortedList
 
@@ -37,6 +36,9 @@ class Account:
         self._rate = self._rate_at = 0.0
         self._children: Siblings | None = None
 
+    def __lt__(self, other: "Account") -> bool:
+        return self.name < other.name
+
     @property
     def children(self) -> "Siblings":
         if self._children is None:
@@ -54,7 +56,7 @@ class Account:
         return self._rate * math.exp(min(self._rate_at - now, 0) / window)
 
     def note_use(self, seconds: float, now: float, window: float) -> None:
-        self._rate = self.rate(now, window) + seconds / window
+        self._rate = max(self.rate(now, window) + seconds / window, 0)
         self._rate_at = now
 
 
@@ -135,7 +137,6 @@ class Shares:
     def __init__(self, policy: Policy) -> None:
         self.classes = Siblings()
         self._class_weights: dict[str, float] = {}
-        self._turns = count(1)
         self.set_policy(policy)
 
     def set_policy(self, policy: Policy) -> None:
@@ -173,13 +174,13 @@ class Shares:
                 account.booked = 0
                 account.siblings.rest(account)
 
-    def wait(self, path: Path, size: float) -> None:
+    def wait(self, path: Path, size: float, turn: int) -> None:
         for account in path:
             if not account.waiting:
                 account.siblings.catch_up()
                 # Time in which it asked for nothing earns no credit.
                 account.served = max(account.served, account.siblings.clock)
-                account.turn = next(self._turns)
+                account.turn = turn
                 account.siblings.move(account)
             account.waiting += 1
             account.backlog += size

@@ -79,6 +79,9 @@ class Calibration:
     pass_seconds: float
     decode_seconds: float
     load_seconds: float = 0
+    # The biggest batch that the device runs. Only a foreign device's is told, not learned.
+    batch_rows: int = 0
+    batch_pass_seconds: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +93,15 @@ class WorkDone:
     rows: Mapping[JobId, int]
     seconds: float
     passes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What a replica's devices have done since it last said."""
+
+    replica: str
+    seconds: tuple[tuple[Flow, float], ...]
+    passes_done: tuple[tuple[JobId, int], ...]  # in all, by the jobs that it still has
 
 
 @dataclass(frozen=True, slots=True)
