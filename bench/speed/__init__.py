@@ -1,0 +1,1 @@
+"""`python -m bench.speed`. docs/performance.md gives the method."""
