@@ -10,6 +10,7 @@ from typing import Any
 
 import uvloop
 
+from denoised_server.api.http.listener import HttpListener
 from denoised_server.api.listener import Listener
 from denoised_server.errors import OperatorError
 from denoised_server.executors.fleet import plan_devices, uses_processes
@@ -48,6 +49,7 @@ class _App:
 
         settings = self._settings()
         listener = Listener(self._settings)
+        http = HttpListener(self._settings)
         store = SqliteStore(settings.data_dir, settings.min_free_bytes)
         hardware = settings.devices or await asyncio.to_thread(_find_devices)
         runtime = Runtime(store, plan_devices(settings, hardware, self._engine), self._settings)
@@ -58,6 +60,7 @@ class _App:
         await listener.start(runtime)
         self._tasks.spawn(listener.report_health(runtime))
         _log.info("listening on %s, with data in %s", listener.address, settings.data_dir)
+        http.start(runtime)
         try:
             await _first(runtime.start(), self._stop.wait())
             if not self._stop.is_set():
@@ -66,14 +69,14 @@ class _App:
                 )
                 await _first(self._follow_settings(runtime), self._stop.wait())
         finally:
-            await self._shut_down(runtime, listener)
+            await self._shut_down(runtime, listener, http)
 
     async def _follow_settings(self, runtime: Runtime) -> None:
         while await self._reread.wait():
             self._reread.clear()
             self._tasks.spawn(runtime.admin.reread_settings())
 
-    async def _shut_down(self, runtime: Runtime, listener: Listener) -> None:
+    async def _shut_down(self, runtime: Runtime, listener: Listener, http: HttpListener) -> None:
         grace = self._settings().grace_seconds
         saving = _SAVING_SHARE * grace
         if self._stop.is_set():
@@ -81,7 +84,8 @@ class _App:
             await _first(runtime.drain(time.monotonic() + grace - saving), self._hurry.wait())
         # gRPC's own stop refuses even GetJob, so it comes last.
         await runtime.save_the_rest(0.6 * saving)
-        await listener.stop(min(2, 0.15 * saving))
+        closing = min(2, 0.15 * saving)
+        await asyncio.gather(listener.stop(closing), http.stop(closing))
         await runtime.flush(0.1 * saving)
         await self._tasks.cancel()
         with suppress(TimeoutError):

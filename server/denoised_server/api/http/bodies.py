@@ -1,0 +1,103 @@
+"""Request bodies, bounded in size and time."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import Request
+
+from denoised_server.api.http.problems import BodyRefusal
+from denoised_server.jobs.refusals import invalid, quote
+from denoised_server.settings import Limits
+
+Fields = dict[str, Any]
+
+_MAX_PARTS = 64
+_SPARE_VALUES = 1000
+
+
+class Body:
+    """It can be read once, and keeps no copy, so that uploads do not live as long as the call."""
+
+    def __init__(self, request: Request, limits: Limits) -> None:
+        self._request = request
+        self._limits = limits
+        # As for a gRPC message: room above the limit, so that most oversized uploads are named.
+        self._max_bytes = 2 * limits.max_upload_bytes + (4 << 20)
+        self.media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+    @property
+    def is_multipart(self) -> bool:
+        return self.media_type == "multipart/form-data"
+
+    async def read(self) -> bytes:
+        async with self._in_time():
+            return b"".join([piece async for piece in self._pieces()])
+
+    async def json(self) -> Fields:
+        """Whatever its content type, since `curl -d` gives a wrong one. Empty means `{}`."""
+        fields = self.decode(await self.read() or b"{}")
+        if not isinstance(fields, dict):
+            raise BodyRefusal(400, 'must be a JSON object, such as {"prompt": "a red circle"}')
+        return fields
+
+    def decode(self, data: bytes) -> object:
+        # Long strings are quick to parse, but millions of small values would stall the server.
+        most = 2 * self._limits.max_prompt_bytes + self._limits.max_metadata_bytes + _SPARE_VALUES
+        if len(data) > most and data.count(b",") > most:
+            raise BodyRefusal(413, "has more values or text than max_prompt_bytes allows a spec")
+        try:
+            return json.loads(data)
+        except RecursionError:
+            raise BodyRefusal(400, "is nested too deeply") from None
+        except ValueError as error:
+            raise BodyRefusal(400, f"is not valid JSON: {error}") from None
+
+    async def multipart(self) -> Fields:
+        """Files become bytes, and the other parts text."""
+        parser = MultiPartParser(
+            self._request.headers, self._pieces(), max_files=_MAX_PARTS, max_fields=_MAX_PARTS
+        )
+        parser.spool_max_size = self._max_bytes  # there may be no writable temporary folder
+        try:
+            async with self._in_time():
+                form = await parser.parse()
+        except MultiPartException as error:
+            raise BodyRefusal(400, f"is not a valid form: {error.message}") from None
+        try:
+            fields: Fields = {}
+            for name, part in form.multi_items():
+                if name in fields:
+                    raise invalid(quote(name), "is given more than once; send one")
+                fields[name] = part if isinstance(part, str) else await part.read()
+            return fields
+        finally:
+            await form.close()
+
+    async def _pieces(self) -> AsyncGenerator[bytes, None]:
+        self._check_size(int(self._request.headers.get("content-length", 0)))
+        size = 0
+        async for piece in self._request.stream():
+            self._check_size(size := size + len(piece))
+            yield piece
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise BodyRefusal(
+                413,
+                f"is over the limit of {self._max_bytes} bytes; input images may add up to "
+                f"{self._limits.max_upload_bytes:d} (max_upload_bytes)",
+            )
+
+    @asynccontextmanager
+    async def _in_time(self) -> AsyncIterator[None]:
+        seconds = self._limits.spec_timeout_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            problem = f"did not arrive within {seconds:g} s (spec_timeout_seconds)"
+            raise BodyRefusal(408, problem) from None

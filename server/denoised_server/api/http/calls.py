@@ -1,0 +1,160 @@
+"""What every HTTP call has in common: a caller, and refusals that become statuses."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from dataclasses import dataclass
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from denoised.v1 import images_pb2 as pb
+from denoised_server.api.auth import Keyring
+from denoised_server.api.http import tokens
+from denoised_server.api.http.bodies import Body
+from denoised_server.api.http.origins import check_page
+from denoised_server.api.http.problems import Dialect, JobUnsuccessful, Problem, plain_error
+from denoised_server.api.http.responses import Streamed
+from denoised_server.jobs import states
+from denoised_server.jobs.callers import Caller
+from denoised_server.jobs.refusals import Refusal, store_unavailable
+from denoised_server.jobs.runtime import Runtime
+from denoised_server.jobs.streams import Stream
+from denoised_server.settings import Settings
+from denoised_server.store.records import StoreUnavailable
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """The streams that it opens stay open until its response has been sent."""
+
+    request: Request
+    body: Body
+    runtime: Runtime
+    caller: Caller
+    token: str | None  # the job token that let it in, if one did
+    _key: str
+    _held: AsyncExitStack
+
+    @property
+    def job_id(self) -> str:
+        return str(self.request.path_params["job_id"])
+
+    def issue_token(self, job_id: str, seconds: float) -> tokens.Token:
+        return tokens.issue(self._key, job_id, seconds)
+
+    async def generate(self, spec: pb.JobSpec) -> Stream:
+        await self.hold_stream_slot()
+        return self._held.enter_context(
+            closing(await self.runtime.jobs.generate(self.caller, spec))
+        )
+
+    async def watch(self) -> Stream:
+        await self.hold_stream_slot()
+        stream = await self.runtime.jobs.watch(self.caller, self.job_id)
+        return self._held.enter_context(closing(stream))
+
+    async def hold_stream_slot(self) -> None:
+        """From here on the call ends when its caller leaves. Read the body first."""
+        self._held.enter_context(self.runtime.jobs.stream_slot(self.caller))
+        await self._held.enter_async_context(_while_connected(self.request.receive))
+
+    async def image_pieces(self, job_id: str, index: int) -> AsyncGenerator[bytes, None]:
+        async for chunk in await self.runtime.jobs.read_image(self.caller, job_id, index):
+            yield chunk.data
+
+
+def succeeded(job: pb.Job) -> pb.Job:
+    if job.state != states.SUCCEEDED:
+        raise JobUnsuccessful(job)
+    return job
+
+
+async def result_of(stream: Stream) -> pb.Job:
+    async for event in stream.events(images=False):  # noqa: B007 - the last is `finished`
+        pass
+    return succeeded(event.finished)
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """An ASGI application around one handler."""
+
+    runtime: Runtime
+    keyring: Keyring
+    settings: Callable[[], Settings]
+    handler: Callable[[Call], Awaitable[Response]]
+    dialect: Dialect = plain_error
+    takes_token: bool = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = None
+        try:
+            async with AsyncExitStack() as held:
+                response = await self.handler(self._admit(Request(scope, receive), held))
+                await response(scope, receive, send)
+            return
+        except ClientDisconnect:
+            return
+        except Refusal as refusal:
+            problem = self._refuse(refusal)
+        except StoreUnavailable as trouble:
+            problem = self._refuse(store_unavailable(trouble))
+        except JobUnsuccessful as ended:
+            problem = Problem.of_job(ended.job)
+        if isinstance(response, Streamed) and response.started:
+            await response.break_off(bytes(self.dialect(problem).body), send)
+        else:
+            await self.dialect(problem)(scope, receive, send)
+
+    def _admit(self, request: Request, held: AsyncExitStack) -> Call:
+        settings, headers = self.settings(), request.headers
+        check_page(headers, settings)
+        authorization = headers.get("authorization")
+        token = request.query_params.get("token") if self.takes_token else None
+        if token is not None:
+            job_id = request.path_params["job_id"]
+            authorization = f"Bearer {tokens.key_behind(token, job_id, _keys(settings))}"
+        caller = self.keyring.identify(authorization)
+        return Call(
+            request,
+            Body(request, settings.limits),
+            self.runtime,
+            caller.in_trace(headers.get("traceparent"), headers.get("tracestate")),
+            token,
+            (authorization or "").split()[-1] if settings.tenants else "",
+            held,
+        )
+
+    def _refuse(self, refusal: Refusal) -> Problem:
+        self.runtime.monitor.refused(refusal.reason)
+        return Problem.of_refusal(refusal)
+
+
+def _keys(settings: Settings) -> list[str]:
+    """A server without keys signs with the empty one, so that an app works there unchanged."""
+    keys = [key.get_secret_value() for tenant in settings.tenants.values() for key in tenant.keys]
+    return keys or [""]
+
+
+@asynccontextmanager
+async def _while_connected(receive: Receive) -> AsyncIterator[None]:
+    """Interrupts the block with ClientDisconnect. Writing to a caller that has left never fails."""
+
+    async def listen() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        alarm.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as alarm:
+            listening = asyncio.create_task(listen())
+            try:
+                yield
+            finally:
+                listening.cancel()
+    except TimeoutError:
+        if alarm.expired():
+            raise ClientDisconnect from None
+        raise

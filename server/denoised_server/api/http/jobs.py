@@ -1,0 +1,160 @@
+"""ImageService as JSON."""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from starlette.responses import Response
+
+from denoised.v1 import images_pb2 as pb
+from denoised_server.api.http.bodies import Fields
+from denoised_server.api.http.calls import Call
+from denoised_server.api.http.messages import fill, to_fields, unknown_field
+from denoised_server.api.http.responses import EventStream, Streamed, event, json_response, to_json
+from denoised_server.jobs import states
+from denoised_server.jobs.names import choose
+from denoised_server.jobs.refusals import invalid
+from denoised_server.jobs.streams import Stream
+from denoised_server.jobs.times import timestamp
+
+_DEFAULT_TOKEN_SECONDS = 15 * 60
+_MAX_TOKEN_SECONDS = 24 * 3600
+_LAST_EVENT_ID = "finished"
+# These are between an app and the server, and no business of the browser that holds a token.
+_PRIVATE_FIELDS = {"user": "", "idempotency_key": "", "webhook_url": "", "metadata": {}}
+_STATES = {states.name_of(state): state for state in pb.JobState.values() if state}
+
+
+async def submit(call: Call) -> Response:
+    job = await call.runtime.jobs.submit(call.caller, await _read_spec(call))
+    return json_response(_show(call, job))
+
+
+async def estimate(call: Call) -> Response:
+    times = await call.runtime.jobs.estimate(call.caller, await _read_spec(call))
+    return json_response(to_fields(times))
+
+
+async def generate(call: Call) -> Response:
+    stream = await call.generate(await _read_spec(call))
+    return EventStream(_events(call, stream), stream.job_id)
+
+
+async def watch(call: Call) -> Response:
+    # An EventSource reconnects whenever a stream ends, until it is given this status.
+    if call.request.headers.get("last-event-id") == _LAST_EVENT_ID:
+        return Response(status_code=204)
+    return EventStream(_events(call, await call.watch()), call.job_id)
+
+
+async def get(call: Call) -> Response:
+    return json_response(_show(call, await call.runtime.jobs.get(call.caller, call.job_id)))
+
+
+async def update(call: Call) -> Response:
+    change = fill(pb.JobUpdate(), _unwrap(await call.body.json(), "update"))
+    job = await call.runtime.jobs.update(call.caller, call.job_id, change)
+    return json_response(_show(call, job))
+
+
+async def cancel(call: Call) -> Response:
+    return json_response(_show(call, await call.runtime.jobs.cancel(call.caller, call.job_id)))
+
+
+async def delete(call: Call) -> Response:
+    await call.runtime.jobs.delete(call.caller, call.job_id)
+    return Response(status_code=204)
+
+
+async def search(call: Call) -> Response:
+    query = call.request.query_params
+    request = fill(pb.ListJobsRequest(), {k: v for k, v in query.items() if k != "states"})
+    for name in filter(None, ",".join(query.getlist("states")).split(",")):
+        request.states.append(_STATES[choose("states", name.removeprefix("JOB_STATE_"), _STATES)])
+    page = await call.runtime.jobs.search(call.caller, request)
+    jobs = [_show(call, job) for job in page.jobs]
+    return json_response({"jobs": jobs, "next_page_token": page.next_page_token})
+
+
+async def read_image(call: Call) -> Response:
+    index = fill(pb.ReadImageRequest(), {"image_index": call.request.path_params["index"]})
+    await call.hold_stream_slot()
+    return await image_response(call, call.job_id, index.image_index)
+
+
+async def image_response(call: Call, job_id: str, index: int) -> Response:
+    chunks = await call.runtime.jobs.read_image(call.caller, job_id, index)
+    first = await anext(chunks)
+
+    async def pieces() -> AsyncGenerator[bytes, None]:
+        yield first.data
+        async for chunk in chunks:
+            yield chunk.data
+
+    name = f"{job_id}-{index}.{first.info.mime_type.removeprefix('image/')}"
+    headers = {
+        "content-length": str(first.info.size_bytes),
+        "content-disposition": f'inline; filename="{name}"',
+        "cache-control": "private, max-age=300",
+        "vary": "authorization",
+        "x-request-id": job_id,
+    }
+    return Streamed(pieces(), first.info.mime_type, headers)
+
+
+async def issue_token(call: Call) -> Response:
+    fields = await call.body.json()
+    seconds = fields.pop("ttl_seconds", _DEFAULT_TOKEN_SECONDS)
+    for name in fields:
+        raise unknown_field(name, ["ttl_seconds"])
+    if type(seconds) not in (int, float) or not 0 < seconds <= _MAX_TOKEN_SECONDS:
+        raise invalid("ttl_seconds", f"must be a number above 0 and at most {_MAX_TOKEN_SECONDS}")
+    job = await call.runtime.jobs.get(call.caller, call.job_id)
+    token = call.issue_token(job.id, seconds)
+    return json_response(
+        {
+            "token": token.text,
+            "expire_time": timestamp(token.expire_time).ToJsonString(),
+            "events_url": f"/v1/jobs/{job.id}/events?token={token.text}",
+        }
+    )
+
+
+async def list_models(call: Call) -> Response:
+    """OpenAI's clients ask at the same path, and read `data`."""
+    models = call.runtime.jobs.models()
+    data = [{"id": m.name, "object": "model", "created": 0, "owned_by": "denoised"} for m in models]
+    return json_response({"models": list(map(to_fields, models)), "object": "list", "data": data})
+
+
+def image_path(job_id: str, index: int, token: str | None) -> str:
+    return f"/v1/jobs/{job_id}/images/{index}" + (f"?token={token}" if token else "")
+
+
+async def _read_spec(call: Call) -> pb.JobSpec:
+    return fill(pb.JobSpec(), _unwrap(await call.body.json(), "spec"))
+
+
+def _unwrap(fields: Fields, name: str) -> Fields:
+    """A body may also be the whole request message, as it would be written for grpcurl."""
+    inner = fields.get(name)
+    return inner if len(fields) == 1 and isinstance(inner, dict) else fields
+
+
+async def _events(call: Call, stream: Stream) -> AsyncGenerator[bytes, None]:
+    async for message in stream.events(images=False):
+        kind, fields = str(message.WhichOneof("event")), to_fields(message)
+        if kind in ("snapshot", "finished"):
+            _adapt(call, fields[kind])
+        yield event(kind, to_json(fields), _LAST_EVENT_ID if kind == "finished" else None)
+
+
+def _show(call: Call, job: pb.Job) -> dict[str, Any]:
+    return _adapt(call, to_fields(job))
+
+
+def _adapt(call: Call, job: dict[str, Any]) -> dict[str, Any]:
+    for index, image in enumerate(job["images"]):
+        image["url"] = image_path(job["id"], index, call.token)
+    if call.token:
+        job["spec"].update(_PRIVATE_FIELDS)
+    return job

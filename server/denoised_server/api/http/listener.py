@@ -1,0 +1,98 @@
+"""The HTTP server: uvicorn, on our event loop and with the gRPC server's TLS."""
+
+import asyncio
+import logging
+import socket
+import ssl
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import uvicorn
+
+from denoised_server.api.http.routes import build_app
+from denoised_server.jobs.runtime import Runtime
+from denoised_server.settings import Settings, Tls
+
+_log = logging.getLogger(__name__)
+
+# Longer than load balancers keep theirs, so that they never reuse a connection as we close it.
+_IDLE_SECONDS = 75
+# Notice a vanished peer within half a minute, and so cancel its attached job.
+_KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are the application's, which drains before it stops
+
+
+class HttpListener:
+    """Holds its port from the start. Does nothing if `http_listen` is "off"."""
+
+    def __init__(self, settings: Callable[[], Settings]) -> None:
+        self._settings = settings
+        self._running: tuple[_Uvicorn, asyncio.Task[None]] | None = None
+        address = settings().http_address
+        self._socket = address.bind("--http-listen") if address else None
+
+    def start(self, runtime: Runtime) -> None:
+        settings = self._settings()
+        if not (self._socket and settings.http_address):
+            return
+        _keep_alive(self._socket)
+        config = uvicorn.Config(
+            build_app(runtime, self._settings),
+            # httptools is faster, but puts no bound on headers, and loses the body of a request
+            # that offers an upgrade to HTTP/2, as Java's client does.
+            http="h11",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",  # its warnings are about callers' mistakes, which they are told of
+            access_log=False,  # job tokens travel in query strings
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_IDLE_SECONDS,
+            **_tls_options(settings.tls),
+        )
+        config.load()
+        server = _Uvicorn(config)
+        self._running = server, asyncio.create_task(server.serve([self._socket]))
+        address = settings.http_address._replace(port=self._socket.getsockname()[1])
+        _log.info(
+            "HTTP and the console are at %s://%s", "https" if settings.tls else "http", address
+        )
+
+    async def stop(self, grace: float) -> None:
+        if not self._running:
+            return
+        server, serving = self._running
+        server.should_exit = True
+        await asyncio.wait([serving], timeout=grace)
+        # Handlers then end as if their callers had left. Cancelled, they would log tracebacks.
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+        await asyncio.wait([serving], timeout=min(grace, 0.2))
+        serving.cancel()
+
+
+def _keep_alive(listening: socket.socket) -> None:
+    """Connections inherit these."""
+    listening.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEPALIVE.items():
+        if hasattr(socket, name):
+            listening.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def _tls_options(tls: Tls | None) -> dict[str, Any]:
+    if tls is None:
+        return {}
+    return {
+        "ssl_certfile": tls.cert,
+        "ssl_keyfile": tls.key,
+        "ssl_ca_certs": tls.client_ca,
+        "ssl_cert_reqs": ssl.CERT_REQUIRED if tls.client_ca else ssl.CERT_NONE,
+        "ssl_ciphers": "ECDHE+AESGCM:ECDHE+CHACHA20",
+    }

@@ -1,0 +1,99 @@
+"""Errors as HTTP callers get them."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from starlette.responses import Response
+
+from denoised.v1 import images_pb2 as pb
+from denoised_server.api.http.responses import json_response
+from denoised_server.jobs import states
+from denoised_server.jobs.refusals import Reason, Refusal
+
+_STATUSES = {
+    Reason.INVALID_SPEC: 400,
+    Reason.BAD_API_KEY: 401,
+    Reason.NOT_ALLOWED: 403,
+    Reason.MODEL_NOT_FOUND: 404,
+    Reason.JOB_NOT_FOUND: 404,
+    Reason.IDEMPOTENCY_CONFLICT: 409,
+    Reason.IMAGE_NOT_READY: 409,
+    Reason.MODEL_LOAD_FAILED: 409,
+    Reason.QUEUE_FULL: 429,
+    Reason.WOULD_MISS_DEADLINE: 429,
+    Reason.STARTING: 503,
+    Reason.DRAINING: 503,
+    Reason.STORE_UNAVAILABLE: 503,
+}
+
+
+class BodyRefusal(Refusal):
+    """A body that never became a spec, for a cause that has a status of its own."""
+
+    def __init__(self, status: int, problem: str) -> None:
+        super().__init__(Reason.INVALID_SPEC, f"the body {problem}")
+        self.status = status
+
+
+class JobUnsuccessful(Exception):
+    """For the routes that answer with images or an error, and never with a job."""
+
+    def __init__(self, job: pb.Job) -> None:
+        super().__init__(job.id)
+        self.job = job
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    status: int
+    reason: str
+    message: str
+    retryable: bool = False
+    retry_after: float | None = None
+    details: Mapping[str, str] = field(default_factory=dict)
+    field: str | None = None
+
+    @classmethod
+    def of_refusal(cls, refusal: Refusal) -> Self:
+        return cls(
+            refusal.status if isinstance(refusal, BodyRefusal) else _STATUSES[refusal.reason],
+            refusal.reason,
+            str(refusal),
+            retryable=refusal.retry_after is not None,
+            retry_after=refusal.retry_after,
+            details=refusal.facts,
+            field=refusal.field,
+        )
+
+    @classmethod
+    def of_job(cls, job: pb.Job) -> Self:
+        if job.state == states.CANCELLED:
+            return cls(409, "CANCELLED", f"{job.id} was cancelled")
+        error = job.error
+        status = 503 if error.retryable else 500
+        return cls(status, error.reason, f"{job.id} failed: {error.message}", error.retryable)
+
+    def respond(self, body: object, status: int | None = None) -> Response:
+        response = json_response(body, status or self.status)
+        if self.retry_after is not None:
+            response.headers["retry-after"] = str(max(1, math.ceil(self.retry_after)))
+        if self.status == 401:
+            response.headers["www-authenticate"] = "Bearer"
+        return response
+
+
+# Each family of routes words its errors as its clients expect.
+Dialect = Callable[[Problem], Response]
+
+
+def plain_error(problem: Problem) -> Response:
+    error = {
+        "reason": problem.reason,
+        "message": problem.message,
+        "retryable": problem.retryable,
+        "field": problem.field,
+        "details": problem.details,
+    }
+    return problem.respond({"error": error})

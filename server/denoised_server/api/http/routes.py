@@ -1,0 +1,67 @@
+"""Every route. docs/http.md describes them."""
+
+from collections.abc import Callable
+from functools import partial
+
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Match, Route
+from starlette.types import ASGIApp
+
+from denoised_server.api.auth import Keyring
+from denoised_server.api.http import jobs, openai, status, torchserve
+from denoised_server.api.http.calls import Endpoint
+from denoised_server.api.http.origins import Cors
+from denoised_server.api.http.page import console_routes
+from denoised_server.api.http.problems import Problem, plain_error
+from denoised_server.jobs.refusals import quote
+from denoised_server.jobs.runtime import Runtime
+from denoised_server.settings import Settings
+
+
+def build_app(runtime: Runtime, settings: Callable[[], Settings]) -> ASGIApp:
+    keyed = partial(Endpoint, runtime, Keyring(settings), settings)
+    followed = partial(keyed, takes_token=True)
+    predict = keyed(torchserve.predict, torchserve.error)
+    probes = status.Probes(runtime)
+    table: list[tuple[str, str, Callable[..., object]]] = [
+        ("POST", "/v1/jobs", keyed(jobs.submit)),
+        ("GET", "/v1/jobs", keyed(jobs.search)),
+        ("POST", "/v1/jobs/generate", keyed(jobs.generate)),
+        ("POST", "/v1/jobs/estimate", keyed(jobs.estimate)),
+        ("GET", "/v1/jobs/{job_id}", followed(jobs.get)),
+        ("GET", "/v1/jobs/{job_id}/events", followed(jobs.watch)),
+        ("GET", "/v1/jobs/{job_id}/images/{index}", followed(jobs.read_image)),
+        ("PATCH", "/v1/jobs/{job_id}", keyed(jobs.update)),
+        ("DELETE", "/v1/jobs/{job_id}", keyed(jobs.delete)),
+        ("POST", "/v1/jobs/{job_id}/cancel", keyed(jobs.cancel)),
+        ("POST", "/v1/jobs/{job_id}/token", keyed(jobs.issue_token)),
+        ("GET", "/v1/models", keyed(jobs.list_models)),
+        ("GET", "/v1/stats", keyed(status.stats)),
+        ("POST", "/v1/images/generations", keyed(openai.generate, openai.error)),
+        ("POST", "/v1/images/edits", keyed(openai.edit, openai.error)),
+        ("POST PUT", "/predictions/{model}", predict),  # `curl -T` sends PUT
+        ("POST PUT", "/predictions/{model}/{version}", predict),
+        ("GET", "/ping", probes.ping),
+        ("GET", "/healthz", probes.healthz),
+        ("GET", "/readyz", probes.readyz),
+        ("GET", "/metrics", probes.metrics),
+    ]
+    routes = [Route(path, endpoint, methods=methods.split()) for methods, path, endpoint in table]
+    app = Starlette(
+        routes=routes + console_routes(), exception_handlers={404: _no_route, 405: _no_route}
+    )
+    app.router.redirect_slashes = False  # behind a proxy it would guess the scheme wrong
+    return Cors(app, settings)
+
+
+async def _no_route(request: Request, _error: Exception) -> Response:
+    path = request.scope["path"]
+    near = [route for route in request.app.routes if route.matches(request.scope)[0] != Match.NONE]
+    if not near:
+        return plain_error(Problem(404, "ROUTE_NOT_FOUND", f"there is no route {quote(path)}"))
+    allowed = ", ".join(sorted({method for route in near for method in route.methods}))
+    response = plain_error(Problem(405, "METHOD_NOT_ALLOWED", f"{quote(path)} takes {allowed}"))
+    response.headers["allow"] = allowed
+    return response

@@ -1,0 +1,38 @@
+"""How the server is doing. Probes and scrapers need no key, and may call it by any name."""
+
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+
+from denoised_server.api.http.calls import Call
+from denoised_server.api.http.messages import to_fields
+from denoised_server.api.http.responses import json_response
+from denoised_server.jobs.refusals import Reason, Refusal
+from denoised_server.jobs.runtime import Runtime
+
+
+class Probes:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    async def healthz(self, _request: Request) -> Response:
+        return PlainTextResponse("ok\n")
+
+    async def readyz(self, _request: Request) -> Response:
+        if self._runtime.is_serving:
+            return PlainTextResponse("ready\n")
+        return PlainTextResponse("not ready\n", 503)
+
+    async def ping(self, _request: Request) -> Response:
+        """As TorchServe answers."""
+        if self._runtime.is_serving:
+            return json_response({"status": "Healthy"})
+        return json_response({"status": "Unhealthy"}, 500)
+
+    async def metrics(self, _request: Request) -> Response:
+        return Response(self._runtime.monitor.exposition(), media_type="text/plain; version=0.0.4")
+
+
+async def stats(call: Call) -> Response:
+    if not call.caller.admin:
+        raise Refusal(Reason.NOT_ALLOWED, "this call needs an API key with admin = true")
+    return json_response(to_fields(call.runtime.stats()))
