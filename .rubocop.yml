@@ -18,4 +18,11 @@ Style/Documentation:
 Metrics:
   Exclude:
     - tests/**/*
+    - examples/rails/db/**/*
     - clients/ruby_stubs/lib/denoised/v1/*
+
+Metrics/AbcSize:
+  Max: 21
+
+Metrics/CyclomaticComplexity:
+  Max: 8

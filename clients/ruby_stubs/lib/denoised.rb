@@ -34,3 +34,5 @@ module Denoised
     end
   end
 end
+
+ActiveSupport.on_load(:active_job) { require_relative "denoised/serializer" } if defined?(ActiveSupport.on_load)

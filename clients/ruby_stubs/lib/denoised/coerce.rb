@@ -16,7 +16,7 @@ module Denoised
       def blank?(value) = value.nil? || (value.is_a?(String) && value.b.strip.empty?)
 
       def text(value, field)
-        refuse(field, "must be text, not #{value.class}") if value.is_a?(Enumerable) || value.respond_to?(:each_pair)
+        refuse(field, "must be text, not #{value.class}") unless textual?(value)
         string = value.to_s
         string = string.dup.force_encoding(Encoding::UTF_8) if string.encoding == Encoding::BINARY
         string.valid_encoding? ? string.encode(Encoding::UTF_8) : refuse(field, "is not valid UTF-8")
@@ -57,6 +57,11 @@ module Denoised
       end
 
       private
+
+      # A record has only the default +to_s+, which differs for each copy of it.
+      def textual?(value)
+        !value.is_a?(Enumerable) && !value.respond_to?(:each_pair) && value.class.instance_method(:to_s).owner != Kernel
+      end
 
       def whole(value)
         value.to_i if value.is_a?(Numeric) && value.finite? && value == value.to_i

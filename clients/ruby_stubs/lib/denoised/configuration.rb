@@ -7,15 +7,13 @@ module Denoised
       url: "127.0.0.1:50051", api_key: nil, ca_cert: nil, client_cert: nil, client_key: nil,
       retry_for: 5, reconnect_for: 120
     }.freeze
-    FROM_ENVIRONMENT = %i[url api_key ca_cert client_cert client_key].freeze
-    private_constant :DEFAULTS, :FROM_ENVIRONMENT
+    private_constant :DEFAULTS
 
     attr_writer(*DEFAULTS.keys)
 
     DEFAULTS.each do |name, default|
       define_method(name) do
-        variable = ENV.fetch("DENOISED_#{name.upcase}", nil) if FROM_ENVIRONMENT.include?(name)
-        [instance_variable_get("@#{name}"), variable].find { |value| !value.to_s.empty? } || default
+        [instance_variable_get("@#{name}"), from_environment(name)].find { |value| !value.to_s.empty? } || default
       end
     end
 
@@ -31,5 +29,15 @@ module Denoised
 
     # Without the keys, because error pages and logs print this.
     def inspect = "#<#{self.class} #{url}>"
+
+    private
+
+    def from_environment(name)
+      case name
+      when :url, :api_key then ENV.fetch("DENOISED_#{name.upcase}", nil)
+      when :ca_cert, :client_cert, :client_key
+        ENV.fetch("DENOISED_#{name.upcase}", nil) if url.to_s.match?(/\A\s*grpcs:/i)
+      end
+    end
   end
 end

@@ -13,7 +13,7 @@ module Denoised
       def build(type, values, prefix = nil)
         fields = values.to_h do |name, value|
           field = type.descriptor.lookup(name.to_s) or unknown(type, name, prefix)
-          [field.name.to_sym, (convert(field, value, "#{prefix}#{name}") unless unset?(field, value))]
+          [field.name.to_sym, (convert(type, field, value, "#{prefix}#{name}") unless unset?(field, value))]
         end
         type.new(**fields.compact)
       end
@@ -32,10 +32,15 @@ module Denoised
         %i[string bytes].include?(field.type) ? value.nil? : Coerce.blank?(value)
       end
 
-      def convert(field, value, path)
-        return single(field, value, path) unless field.label == :repeated
-        return metadata(value, path) if field.name == "metadata"
+      def convert(type, field, value, path)
+        case type.new[field.name]
+        when Google::Protobuf::Map then metadata(value, path)
+        when Google::Protobuf::RepeatedField then list(field, value, path)
+        else single(field, value, path)
+        end
+      end
 
+      def list(field, value, path)
         items = value.is_a?(Array) ? value : [value]
         items.each_with_index.map { |item, index| single(field, item, "#{path}[#{index}]") }
       end
@@ -64,7 +69,7 @@ module Denoised
       end
 
       def metadata(value, path)
-        pairs(value, path).compact.to_h { |pair| pair.map { |part| Coerce.text(part, path) } }
+        pairs(value, path).compact.to_h { |key, item| [Coerce.text(key, path), Coerce.text(item, path)] }
       end
 
       def pairs(value, path)

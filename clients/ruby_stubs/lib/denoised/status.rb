@@ -25,6 +25,7 @@ module Denoised
     }.freeze
     # gRPC tells of a call that it never sent only in words. If they change, we just retry less.
     NEVER_SENT = /failed to connect|dns resolution failed|errors resolving/i
+    TOO_LARGE = /received message larger than max/i
 
     def self.connection_lost(url)
       Unavailable.new("lost the connection to #{url}", reason: CONNECTION_LOST)
@@ -38,7 +39,9 @@ module Denoised
 
     def to_error
       info = detail(Google::Rpc::ErrorInfo)
-      info&.domain == "denoised" ? refusal(info) : transport_error
+      return refusal(info) if info&.domain == "denoised"
+
+      TOO_LARGE.match?(@text) ? too_large : transport_error
     end
 
     private
@@ -54,6 +57,11 @@ module Denoised
 
     def error_class(reason)
       CLASSES.fetch(reason) { @failure.is_a?(GRPC::Unavailable) ? Unavailable : Error }
+    end
+
+    def too_large
+      InvalidRequest.new("spec is far over the server's max_upload_bytes (#{@text})",
+                         reason: "INVALID_SPEC", details: { "field" => "spec" })
     end
 
     def transport_error

@@ -14,6 +14,8 @@ module Denoised
       "grpc.max_reconnect_backoff_ms" => 1000,
       # Despite its name, the time that one attempt to connect may take.
       "grpc.min_reconnect_backoff_ms" => 5000,
+      # A page of jobs with long prompts can pass the default of 4 MB.
+      "grpc.max_receive_message_length" => -1,
       # So that a new client does not inherit another's back-off.
       "grpc.use_local_subchannel_pool" => 1,
       # Servers allow a ping every 5 s. These find a frozen peer in about 20 s.
@@ -44,8 +46,8 @@ module Denoised
     private
 
     def perform(kind, rpc, request, timeout, &)
-      # gRPC reads a number as seconds since 1970.
-      deadline = timeout && (Time.now + timeout)
+      # gRPC reads a number as seconds since 1970. Not Time.now, which an app's tests may freeze.
+      deadline = timeout && Time.at(Process.clock_gettime(Process::CLOCK_REALTIME) + timeout)
       operation = operation(kind, rpc, request, deadline, &)
       operation.execute
     rescue GRPC::BadStatus => e
@@ -58,12 +60,21 @@ module Denoised
       service = SERVICES.find { |each| each.rpc_descs.key?(rpc) }
       desc = service.rpc_descs[rpc]
       stub.public_send(kind, "/#{service.service_name}/#{rpc}", request, desc.marshal_proc,
-                       desc.unmarshal_proc(:output), deadline:, metadata: @endpoint.metadata, return_op: true, &)
+                       desc.unmarshal_proc(:output), deadline:, metadata:, return_op: true, &)
     rescue RuntimeError => e
       raise unless e.message.include?("fork")
 
       raise Error.new("gRPC was used before this process forked, so it cannot be used here. Make no call, to " \
                       "denoised or any other gRPC service, while a preloaded app boots", reason: "FORKED")
+    end
+
+    def metadata = @endpoint.metadata.merge(trace_context)
+
+    # Not baggage, which is the app's own business.
+    def trace_context
+      carrier = {}
+      ::OpenTelemetry.propagation.inject(carrier) if defined?(::OpenTelemetry.propagation)
+      carrier.slice("traceparent", "tracestate")
     end
 
     # On first use, because a stub or credentials made before a fork break gRPC in the child.

@@ -1,0 +1,56 @@
+"""The gem as a user gets it: built, installed, and drawing with a real model."""
+
+import os
+import subprocess
+
+from PIL import Image
+
+from tests.clients.ruby.minitest import GEM, require_ruby
+from tests.support.programs import require
+from tests.support.server import ROOT, Server
+from tests.support.shapes import describe
+
+DRAW = """
+require "denoised"
+abort "Rails was loaded" if defined?(ActiveSupport)
+
+percents = []
+job = Denoised.generate(prompt: "a red circle on white", steps: "12", seed: 1) { percents << _1.percent }
+File.binwrite("circle.png", job.image.data) if job.succeeded?
+puts percents.first, percents.last
+
+File.binwrite("inpainted.png", Denoised.generate(
+  prompt: "a blue square on yellow", steps: 12, seed: 1, init_image: job.image, mask_image: Pathname("mask.png")
+).image.data)
+"""
+
+
+def test_installed_gem_draws_and_inpaints_with_a_real_model(tmp_path):
+    ruby = require_ruby()
+    gems = subprocess.check_output([ruby, "-e", "print Gem.path.join(':')"], text=True)
+    env = os.environ | {"GEM_HOME": str(tmp_path / "gems"), "GEM_PATH": gems}
+    package = tmp_path / "denoised.gem"
+    subprocess.run(["gem", "build", "denoised.gemspec", "-o", package], cwd=GEM, check=True)
+    subprocess.run(["gem", "install", "--local", "--no-document", package], env=env, check=True)
+    Image.new("L", (64, 64), "white").save(tmp_path / "mask.png")
+
+    with Server(tmp_path, "demo") as server:
+        env["DENOISED_URL"] = server.url
+        printed = subprocess.check_output([ruby, "-e", DRAW], cwd=tmp_path, env=env, text=True)
+
+    assert printed.split() == ["0", "100"]
+    assert describe(Image.open(tmp_path / "circle.png")) == ("red", "circle", "white")
+    assert describe(Image.open(tmp_path / "inpainted.png")) == ("blue", "square", "yellow")
+
+
+def test_stubs_match_the_contract_in_the_form_that_protobuf_4_loads(tmp_path):
+    require(os.environ.get("PROTOC", "/opt/denoised-protoc/bin/protoc"), "sudo .ci/install-ruby")
+    subprocess.run([ROOT / "scripts/generate_ruby_stubs.sh", tmp_path], check=True)
+    fresh, kept = (
+        {file.name: file.read_text() for file in folder.glob("denoised/v1/*")}
+        for folder in (tmp_path, GEM / "lib")
+    )
+    assert kept == fresh, "run scripts/generate_ruby_stubs.sh"
+    # Version 4 removed the builder that older stubs call.
+    assert "add_serialized_file" in kept["images_pb.rb"]
+    assert not any("generated_pool.build" in text for text in kept.values())
