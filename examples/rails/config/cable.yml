@@ -1,0 +1,5 @@
+development:
+  adapter: async
+
+test:
+  adapter: test

@@ -1,0 +1,3 @@
+disk:
+  service: Disk
+  root: <%= Rails.root.join("storage", Rails.env) %>
