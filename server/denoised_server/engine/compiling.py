@@ -60,9 +60,7 @@ class CompiledDenoiser:
         try:
             for rows in self._plan(example.rows, pass_seconds):
                 if not self._prepare_bucket(example, rows, may_compile):
-                    self._decline(
-                        "compiling it now would hold up jobs; reload it when none runs"
-                    )
+                    self._decline("compiling it now would hold up jobs; reload it when none runs")
                     break
                 self._buckets.append(rows)
         except Exception as error:

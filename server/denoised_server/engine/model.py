@@ -64,7 +64,7 @@ class Model:
         self._templates = self._build_templates(family) if family else {}
 
         self.weights = Weights(pipeline, controlnets, source.offload)
-        self.weights.detach_from_files()
+        self.weights.detach_from_files(keep_alignment=options.speed == "exact")
         self.fingerprint = self.weights.fingerprint(dtype, options.speed, [*loras], [*controlnets])
         if family and self._tuned:
             if device.torch.type != "mps":

@@ -15,6 +15,7 @@ from denoised_server.engine.interface import Offload
 Pipeline = Any
 
 _SAMPLES_PER_TENSOR = 1024
+_CACHE_LINE = 64
 _LIBRARIES = ("torch", "diffusers", "transformers", "peft")
 
 
@@ -58,11 +59,11 @@ class Weights:
             sizes = [_size([part]) for part in visitors]
         return _size(self._resident) + max(sizes, default=0)
 
-    def detach_from_files(self) -> None:
+    def detach_from_files(self, keep_alignment: bool) -> None:
         """Loaders map the files, so a file that is overwritten would change a running model."""
         for part in sorted(self.modules, key=lambda part: -_size([part])):
             for tensor in _tensors([part]):
-                tensor.data = tensor.data.clone()
+                tensor.data = (_clone_as_aligned if keep_alignment else torch.clone)(tensor.data)
 
     def fingerprint(self, *settings: object) -> bytes:
         """Samples every tensor, since hashing them whole would take as long as loading them."""
@@ -92,6 +93,12 @@ class Weights:
         for part in self.modules:
             accelerate.hooks.remove_hook_from_module(part, recurse=True)
             part.to("cpu")
+
+
+def _clone_as_aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """MKL sums a product of one row in an order that depends on where its weights lie."""
+    offset = tensor.data_ptr() % _CACHE_LINE // tensor.element_size()
+    return tensor.new_empty(offset + tensor.numel())[offset:].view(tensor.shape).copy_(tensor)
 
 
 def _tensors(modules: Iterable[torch.nn.Module]) -> Iterator[torch.Tensor]:

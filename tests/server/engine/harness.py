@@ -119,7 +119,7 @@ def _scheduler(own, sampler):
     return getattr(diffusers, name).from_config(own.config, **options)
 
 
-def _image(pixels):
+def to_image(pixels):
     return Image.frombytes(pixels.mode, (pixels.width, pixels.height), pixels.data)
 
 
@@ -149,13 +149,13 @@ class Stock:
             "height": job.height,
             "guidance_scale": job.guidance,
             "strength": job.strength,
-            "image": job.init_image and _image(job.init_image),
-            "mask_image": job.mask and _image(job.mask),
+            "image": job.init_image and to_image(job.init_image),
+            "mask_image": job.mask and to_image(job.mask),
             "use_resolution_binning": False,
         }
         taken = inspect.signature(pipeline.__call__).parameters
         if job.controls:
-            images = [_image(each.image) for each in job.controls]
+            images = [to_image(each.image) for each in job.controls]
             scales = [each.scale for each in job.controls]
             if len(images) == 1:
                 images, scales = images[0], scales[0]

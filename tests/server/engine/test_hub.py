@@ -1,21 +1,15 @@
 """Hub ids, against a mock hub on loopback."""
 
-import hashlib
 import json
-import os
 import re
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
+from tests.server.engine.mock_hub import environment_for, mock_hub
 from tests.support.pipelines import save_pipeline
-
-COMMIT = "a" * 40
-_ROUTE = re.compile(r"(/api/models)?/(\w+/\w+)(?:/(resolve|revision|tree)/(\w+)/?(.*))?")
 
 # The hub's address is read on import, so the engine runs in a process of its own.
 _READ_EACH = """
@@ -35,62 +29,18 @@ print(json.dumps(outcomes))
 """
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.agents.add(self.headers["User-Agent"])
-        route = _ROUTE.fullmatch(self.path.partition("?")[0])
-        api, repository, action, revision, name = route.groups() if route else [None] * 5
-        folder = self.server.repositories.get(repository)
-        if repository == "acme/gated" and not api:
-            return self._send(401, b"", {"X-Error-Code": "GatedRepo"})
-        if folder is None:
-            return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
-        if revision not in (None, "main", COMMIT):
-            return self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
-        files = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*.*")}
-        tags = {file: hashlib.sha1(data).hexdigest() for file, data in files.items()}
-        if action == "tree":
-            tree = [
-                {"type": "file", "path": f, "size": len(files[f]), "oid": tags[f]} for f in files
-            ]
-            return self._send(200, json.dumps(tree).encode(), {})
-        if api:
-            info = {"id": repository, "sha": COMMIT, "siblings": [{"rfilename": f} for f in files]}
-            return self._send(200, json.dumps(info).encode(), {})
-        if name not in files:
-            return self._send(404, b"", {"X-Error-Code": "EntryNotFound"})
-        return self._send(200, files[name], {"ETag": tags[name], "X-Repo-Commit": COMMIT})
-
-    do_HEAD = do_GET
-
-    def _send(self, status, body, headers):
-        self.send_response(status)
-        for name, value in {**headers, "Content-Length": len(body)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture(scope="module")
 def hub(zoo, tmp_path_factory):
     adapted = zoo.source("sd+")
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.agents = set()
-    server.repositories = {
+    repositories = {
         "acme/sd": Path(adapted.source),
         "acme/gated": Path(adapted.source),
         "acme/edges": Path(adapted.controlnets["edges"]),
         "acme/styles": Path(adapted.loras["ink"]).parent,
         "acme/pickled": save_pipeline("sd", tmp_path_factory.mktemp("p"), safe_serialization=False),
     }
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    with mock_hub(repositories) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
@@ -107,12 +57,7 @@ def outcomes(hub, tmp_path_factory):
         "pickled": {"source": "acme/pickled"},
         "no pipeline": {"source": "acme/edges"},
     }
-    inherited = {k: v for k, v in os.environ.items() if not re.match(r"HF_|.*_proxy", k, re.I)}
-    environment = {
-        **inherited,
-        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-        "HF_HOME": str(tmp_path_factory.mktemp("cache")),
-    }
+    environment = environment_for(hub, tmp_path_factory.mktemp("cache"))
     command = [sys.executable, "-c", _READ_EACH, json.dumps(cases)]
     child = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert child.stderr == ""

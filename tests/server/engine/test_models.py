@@ -50,6 +50,13 @@ def test_the_first_available_device_makes_an_engine():
     assert DiffusersEngine(EngineOptions(available_devices()[0])).memory_bytes > 1 << 28
 
 
+def test_memory_in_use_follows_allocations():
+    engine = DiffusersEngine(EngineOptions("cpu"))
+    at_rest = engine.memory_used_bytes
+    held = torch.ones(1 << 26)
+    assert at_rest + held.nbytes / 2 < engine.memory_used_bytes < engine.memory_bytes
+
+
 @pytest.mark.parametrize("name", ["gpu", "cuda:99", "CPU", ""])
 def test_an_unknown_device_is_refused_with_the_choices(name):
     with pytest.raises(DeviceError, match=r"there is no device .* use one of: .*cpu"):
@@ -86,6 +93,14 @@ def test_warm_up_takes_two_passes_the_first_time_and_none_later(zoo, before):
     assert 1 <= len(passes) <= 2
     assert times.rows == 2
     assert min(times.encode_seconds, times.pass_seconds, times.decode_seconds) > 0
+
+
+def test_the_operators_defaults_are_what_is_warmed_up(zoo, before):
+    engine, shapes = DiffusersEngine(EngineOptions("cpu")), set()
+    engine.read("sd", zoo.source("sd", default_width=48, default_guidance=1.0))
+    before(model_of(engine, "sd").pipeline.unet.conv_in, lambda sample: shapes.add(sample.shape))
+    assert engine.place("sd").rows == 1
+    assert shapes == {(1, 4, 16, 24)}
 
 
 def test_a_single_file_draws_what_its_folder_draws(zoo, floats, tmp_path):

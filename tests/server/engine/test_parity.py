@@ -17,9 +17,12 @@ from tests.server.engine.harness import (
 )
 
 
+@pytest.mark.parametrize(
+    "changes", [{"image_count": 2}, {"guidance": 1.0}], ids=["many", "one row"]
+)
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_a_job_alone_is_bit_identical_in_exact_mode(zoo, floats, kind):
-    job = task("a", kind, sampler=zoo.info(kind).sampler, width=48, image_count=2)
+def test_a_job_alone_is_bit_identical_in_exact_mode(zoo, floats, kind, changes):
+    job = task("a", kind, sampler=zoo.info(kind).sampler, width=48, **changes)
     images = run(zoo.engine(kind), job).images("a")
     stock = zoo.stock(kind)(job)
     assert np.array_equal(floats["a"], stock)

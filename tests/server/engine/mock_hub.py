@@ -1,0 +1,70 @@
+"""Just enough of the Hugging Face hub, on loopback. It holds "acme/gated" behind a licence."""
+
+import hashlib
+import json
+import os
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "a" * 40
+_ROUTE = re.compile(r"(/api/models)?/(\w+/\w+)(?:/(resolve|revision|tree)/(\w+)/?(.*))?")
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.agents.add(self.headers["User-Agent"])
+        route = _ROUTE.fullmatch(self.path.partition("?")[0])
+        api, repository, action, revision, name = route.groups() if route else [None] * 5
+        folder = self.server.repositories.get(repository)
+        if repository == "acme/gated" and not api:
+            return self._send(401, b"", {"X-Error-Code": "GatedRepo"})
+        if folder is None:
+            return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
+        if revision not in (None, "main", COMMIT):
+            return self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        files = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*.*")}
+        tags = {file: hashlib.sha1(data).hexdigest() for file, data in files.items()}
+        if action == "tree":
+            tree = [
+                {"type": "file", "path": f, "size": len(files[f]), "oid": tags[f]} for f in files
+            ]
+            return self._send(200, json.dumps(tree).encode(), {})
+        if api:
+            info = {"id": repository, "sha": COMMIT, "siblings": [{"rfilename": f} for f in files]}
+            return self._send(200, json.dumps(info).encode(), {})
+        if name not in files:
+            return self._send(404, b"", {"X-Error-Code": "EntryNotFound"})
+        return self._send(200, files[name], {"ETag": tags[name], "X-Repo-Commit": COMMIT})
+
+    do_HEAD = do_GET
+
+    def _send(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def mock_hub(repositories):
+    """Serves folders by hub id."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.agents, server.repositories = set(), repositories
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+def environment_for(hub, cache):
+    """For a process that knows no other hub, token or proxy."""
+    inherited = {k: v for k, v in os.environ.items() if not re.match(r"HF_|.*_proxy", k, re.I)}
+    return inherited | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(cache)}
