@@ -1,0 +1,114 @@
+"""Hurts real servers on loopback, and exits with status 1 if a promise is broken."""
+
+import argparse
+import asyncio
+import os
+import shutil
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bench.chaos import kills, launcher, memory, resume, storm
+from bench.chaos.engines import DEMO, Engine, fake
+from bench.chaos.report import Report
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    engine: Engine
+    run: Callable[..., Coroutine[Any, Any, Report]]  # takes a folder, and `seed`
+
+
+def _kills(size: int) -> Iterator[Part]:
+    """kill -9 of a server and its executors; SIZE is the number of kills"""
+    # An executor's own process imports torch, which is too dear to do hundreds of times.
+    dear, cheap = size // 20, size * 2 // 5
+    for setup, count in (
+        (kills.FAKE_IN_PROCESSES, size - dear - cheap),
+        (kills.DEMO_ON_A_THREAD, cheap),
+        (kills.DEMO_IN_A_PROCESS, dear),
+    ):
+        if count:
+            yield Part(setup.engine, partial(kills.run, setup=setup, kills=count))
+
+
+def _resume(size: int) -> Iterator[Part]:
+    """the work that a killed job repeats; SIZE is the number of kills for each kind of job"""
+    for setup in resume.SETUPS:
+        yield Part(setup.engine, partial(resume.run, setup=setup, kills=size))
+
+
+def _storm(size: int) -> Iterator[Part]:
+    """leaks and throughput after SIZE cancels and disconnects"""
+    yield Part(DEMO, partial(storm.run, engine=DEMO, size=size))
+
+
+def _memory(size: int) -> Iterator[Part]:
+    """memory over SIZE jobs on the fake engine, a fiftieth as many on demo, and queued uploads"""
+    for engine, run, count in (
+        (fake(0), memory.run_jobs, max(1000, size)),
+        (DEMO, memory.run_jobs, max(400, size // 50)),
+        (fake(60), memory.run_uploads, max(50, size // 250)),
+    ):
+        yield Part(engine, partial(run, engine=engine, size=count))
+
+
+_SCENARIOS = {
+    "kills": (_kills, 240),
+    "resume": (_resume, 10),
+    "storm": (_storm, 10_000),
+    "memory": (_memory, 100_000),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if options.size < 1:
+        parser.error("--size must be 1 or more")
+    parts = [
+        part
+        for part in _SCENARIOS[options.scenario][0](options.size)
+        if options.engine in (None, "fake" if part.engine.is_fake else "demo")
+    ]
+    if not parts:
+        parser.error(f"{options.scenario} has no part for that engine at this size")
+    launcher.preload(torch=not all(part.engine.is_fake for part in parts))
+    passed = [_passes(part, options.folder, options.seed) for part in parts]
+    return 0 if all(passed) else 1
+
+
+def _passes(part: Part, parent: Path | None, seed: int) -> bool:
+    folder = Path(tempfile.mkdtemp(prefix="denoised-chaos-", dir=parent)).absolute()
+    try:
+        report = asyncio.run(part.run(folder, seed=seed))
+    except Exception:
+        report = Report("the run broke off", violations=[traceback.format_exc()])
+    print(report, flush=True)
+    if report.violations:
+        print(f"  logs and data are kept in {folder}", flush=True)
+    else:
+        shutil.rmtree(folder)
+    return not report.violations
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m bench.chaos", description=__doc__)
+    scenarios = parser.add_subparsers(dest="scenario", required=True)
+    for name, (parts, size) in _SCENARIOS.items():
+        command = scenarios.add_parser(name, help=parts.__doc__, description=parts.__doc__)
+        command.add_argument("--size", type=int, default=size, help=f"default: {size}")
+        command.add_argument("--seed", type=int, default=1, help="of the jobs and the faults")
+        command.add_argument("--engine", choices=("demo", "fake"), help="run only its parts")
+        command.add_argument("--folder", type=Path, help="for data; default: a temporary one")
+    return parser
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # the launcher's imports print advice
+    sys.exit(main())
