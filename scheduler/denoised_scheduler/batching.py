@@ -39,6 +39,8 @@ def shed(pool: Pool, device: Device, now: float) -> None:
     while len(device.batch) > 1:
         batch = device.batch
         curve, rows = pool.curve(batch[0]), _rows(batch)
+        if rows <= min(curve.allowed_rows, curve.memory_rows) and not any(j.alone for j in batch):
+            return
         last = max(batch, key=lambda job: (job.alone, -job.weight, job.turn))
         if last.alone or rows > curve.memory_rows:
             reason = "it must not share a pass with so many"
@@ -53,24 +55,29 @@ def shed(pool: Pool, device: Device, now: float) -> None:
 def _obstacle(pool: Pool, job: Job, mates: list[Job], device: Device, now: float) -> str | None:
     if job.solitary or mates[0].solitary:
         return _ALONE
-    if job.work.shape != mates[0].work.shape:
+    if job.kind is not mates[0].kind:
         return "its model, size or adapters differ"
     batch = [*mates, job]
     if obstacle := _too_big(pool, pool.curve(job, device), batch):
         return obstacle
+    outweighed, weight = False, job.weight
     for member in batch:
+        outweighed = outweighed or member.path[0].weight > weight
         if member.deadline is not None and (
             now + _seconds_among(pool, member, batch, device) > member.deadline
         ):
             return "a job would miss its deadline"
-    if _crowds_heavier_class(pool, job, batch, device):
+    if outweighed and _crowds_heavier_class(pool, job, batch, device):
         return "a heavier class would lose its share"
     return None
 
 
 def _too_big(pool: Pool, curve: Curve, batch: list[Job], extra: int = 0) -> str | None:
-    rows = _rows(batch) + extra
-    if _images(batch) + extra > pool.policy.max_batch_size:
+    rows = images = extra
+    for job in batch:
+        rows += job.work.rows
+        images += job.work.images
+    if images > pool.policy.max_batch_size:
         return "max_batch_size is reached"
     if rows > curve.memory_rows:
         return "such a batch ran out of memory"
@@ -83,8 +90,6 @@ def _crowds_heavier_class(pool: Pool, job: Job, batch: list[Job], device: Device
     """A lighter job may ride along if that slows the heavier no more than their weights allow."""
     heavy = max(batch, key=lambda member: (member.weight, member.passes_left))
     priority, typical = heavy.path[0], pool.typical
-    if heavy.weight <= job.weight:
-        return False
     if job.deadline is not None and all(member.deadline is not None for member in batch):
         return False  # each has said how long it may take, and that has been checked
     owed = rank(job.path[0], typical) <= rank(priority, typical)
@@ -107,7 +112,3 @@ def _seconds_among(pool: Pool, job: Job, batch: list[Job], device: Device) -> fl
 
 def _rows(jobs: list[Job]) -> int:
     return sum(job.work.rows for job in jobs)
-
-
-def _images(jobs: list[Job]) -> int:
-    return sum(job.work.images for job in jobs)

@@ -224,8 +224,9 @@ class Scheduler:
         if known := self._pool.jobs.get(job):
             if known.running and known.device not in self._pool.local:
                 self._peers.advance(known, now)
+            self._forecast.forget(known)
             self._pool.remove(known, now)
-            self._changed()
+            self._review_at = -math.inf
 
     def run_alone(self, job: JobId, alone: bool, now: float) -> None:
         known = self._pool.jobs.get(job)
@@ -241,15 +242,13 @@ class Scheduler:
             device.piece_began = now
         if job is None or not pool.costs.calibrated(job.work.shape.model):
             return
-        for learner in (done.device, None):
-            curve = pool.costs.learner(learner, job.work.shape)
+        rows = sum(done.rows.values()) or 1
+        for curve in pool.learners(job.kind, done.device):
             if done.stage == "encode":
                 curve.encode.add(done.seconds / len(done.rows))
             elif done.stage == "decode":
-                curve.decode.add(done.seconds / len(done.rows) / job.work.images)
-            elif done.stage == "pass" and curve.add_pass(
-                max(sum(done.rows.values()), 1), done.seconds / max(done.passes, 1)
-            ):
+                curve.decode.add(done.seconds / rows * job.work.rows / job.work.images)
+            elif done.stage == "pass" and curve.add_pass(rows, done.seconds / (done.passes or 1)):
                 self._review_at = -math.inf
 
     def out_of_memory(self, device: DeviceId, jobs: Iterable[JobId], now: float) -> None:
@@ -257,7 +256,7 @@ class Scheduler:
         batch = [self._pool.jobs[job] for job in jobs if job in self._pool.jobs]
         if batch:
             rows = sum(job.work.rows for job in batch)
-            curve = self._pool.costs.learner(device, batch[0].work.shape)
+            curve, _ = self._pool.learners(batch[0].kind, device)
             curve.memory_rows = min(curve.memory_rows, rows // 2)
             self._changed()
 
@@ -293,7 +292,7 @@ class Scheduler:
     def _plan_review(self, now: float, grace_ends: float) -> None:
         """Time alone shifts shares slowly, so most passes need no second look."""
         pool = self._pool
-        head = next(pool.queue.front(pool.typical), None)
+        head = pool.queue.head(pool.typical)
         interval = min(pool.typical, head.size if head else math.inf) / 2
         wake = min(next_check(pool), grace_ends)
         self._wake = wake if wake < math.inf else None

@@ -1,13 +1,15 @@
 """The cost model: what each stage takes, learned by device, shape and batch size."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from statistics import median
 
 from denoised_scheduler.values import Calibration, DeviceId, ModelId, Shape
 
 SETTLED = 5  # samples before an average is trusted
+MEMORY = 20  # samples
+SHIFT = 1.6  # passes that are off by this factor, so many in a row, mean a new speed
 GAIN_PER_DOUBLING = 1.1  # the least rise in throughput that is told from noise and worth latency
 FIRST_RETRY, LAST_RETRY = 256, 8192  # passes between new tries of a batch size that did not pay
 MAX_CURVES = 8192
@@ -29,13 +31,15 @@ class Average:
         self._first: list[float] = []
 
     def add(self, sample: float) -> None:
-        sample = max(sample, TICK)
+        if sample < TICK:
+            sample = TICK
         self.samples += 1
         if self.samples <= SETTLED:
             self._first.append(sample)
             self.value = median(self._first)
         else:
-            self.value += (min(sample, 2 * self.value) - self.value) / min(self.samples, 20)
+            change = sample - self.value if sample < 2 * self.value else self.value
+            self.value += change / (self.samples if self.samples < MEMORY else MEMORY)
 
 
 class _Point:
@@ -64,6 +68,7 @@ class Curve:
         self.best_rows = 0  # the batch known to be best
         self.allowed_rows = 0  # that, or the next one up while it is being tried
         self.memory_rows = math.inf
+        self._odd_ratios: list[float] = []
         self._guess_rows = calibration.rows
         self._guess = _Point(calibration.rows, calibration.pass_seconds * scale, SETTLED)
         self._points = {_bucket(calibration.rows): self._guess} if shape == known else {}
@@ -114,11 +119,12 @@ class Curve:
         )
 
     def add_pass(self, rows: int, seconds: float) -> bool:
-        """Returns whether the allowed batch has changed."""
+        """Returns whether the allowed batch or the speed has changed."""
         bucket = _bucket(rows)
         point = self._points.get(bucket)
         if point is None:
             point = self._points[bucket] = _Point(rows, seconds)
+        shifted = self._follow_shift(point, rows, seconds)
         point.rows.add(rows)
         point.seconds.add(seconds)
         self._retry_in -= 1
@@ -127,10 +133,26 @@ class Curve:
             self._points.pop(2 * self.best_rows, None)
             self._retry_every = self._retry_in = min(2 * self._retry_every, LAST_RETRY)
         elif point.seconds.samples % SETTLED:
-            return False
+            return shifted
         before = self.allowed_rows
         self._choose_batch()
-        return self.allowed_rows != before
+        return shifted or self.allowed_rows != before
+
+    def _follow_shift(self, point: _Point, rows: int, seconds: float) -> bool:
+        """A device that has changed its speed has done so for every batch size."""
+        ratio, odd = max(seconds, TICK) / self.pass_seconds(rows), self._odd_ratios
+        if 1 / SHIFT < ratio < SHIFT or point.seconds.samples < SETTLED:
+            odd.clear()
+            return False
+        if odd and (odd[0] > 1) != (ratio > 1):
+            odd.clear()
+        odd.append(ratio)
+        if len(odd) < SETTLED:
+            return False
+        for each in self._points.values():
+            each.seconds.value *= min(odd) if ratio > 1 else max(odd)
+        odd.clear()
+        return True
 
     def _choose_batch(self) -> None:
         settled = {b: p for b, p in sorted(self._points.items()) if p.seconds.samples >= SETTLED}
@@ -144,6 +166,8 @@ class Curve:
         bigger = settled.get(2 * best)
         # A batch that was barely bigger says little about one of twice the size.
         untried = bigger is None or bigger.rows.value < 1.4 * best
+        if best != self.best_rows:
+            self._retry_every = self._retry_in = FIRST_RETRY
         self.best_rows = best
         self.allowed_rows = 2 * best if untried else best
 
@@ -155,19 +179,22 @@ def _bucket(rows: int) -> int:
 class Costs:
     """Curves by device. The device None pools them all, for jobs that have no device yet."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_new_curves: Callable[[], None]) -> None:
+        self._on_new_curves = on_new_curves
         self._calibrations: dict[ModelId, dict[DeviceId | None, Calibration]] = {}
         self._curves: dict[tuple[DeviceId | None, Shape], Curve] = {}
         self._told: dict[DeviceId, dict[Shape, tuple[Calibration, Curve]]] = {}
 
     def calibrate(self, device: DeviceId, model: ModelId, calibration: Calibration) -> None:
         self._calibrations.setdefault(model, {}).update({device: calibration, None: calibration})
+        self._on_new_curves()
 
     def tell(self, device: DeviceId, costs: Iterable[Calibration]) -> None:
         """Replaces all that is known of a foreign device."""
         self._told[device] = {each.shape: (each, Curve.told(each)) for each in costs}
         if not self._told[device]:
             del self._told[device]
+        self._on_new_curves()
 
     def describe(self, device: DeviceId, model: ModelId, max_images: int) -> list[Calibration]:
         """What others should be told: the model's usual shape, and those that ran of late."""
@@ -206,6 +233,7 @@ class Costs:
     def forget(self, model: ModelId) -> None:
         self._calibrations.pop(model, None)
         self._curves = {key: c for key, c in self._curves.items() if key[1].model != model}
+        self._on_new_curves()
 
     def _calibration(self, device: DeviceId | None, model: ModelId) -> Calibration:
         known = self._calibrations.get(model)

@@ -1,9 +1,10 @@
 """Which waiting job goes to which device."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
 
-from denoised_scheduler.batching import best_width, has_room, may_join, shed
+from denoised_scheduler.batching import has_room, may_join, shed
 from denoised_scheduler.device import Device
 from denoised_scheduler.forecast import MARGIN, Forecast
 from denoised_scheduler.job import Job
@@ -42,7 +43,7 @@ class Dispatch:
         """The fastest first, but replicas by name: that is an order on which they all agree."""
         pool = self._pool
         idle = [device for device in pool.responsive() if not device.batch]
-        if len(idle) > 1 and (job := next(pool.queue.front(pool.typical), None)):
+        if len(idle) > 1 and (job := pool.queue.head(pool.typical)):
             idle.sort(key=lambda device: (device.replica, job.seconds(pool.curve(job, device))))
         return idle
 
@@ -51,7 +52,9 @@ class Dispatch:
         growing = [d for d in pool.responsive() if d.batch and has_room(pool, d)]
         sign = -1 if packing else 1
         while growing and pool.queue.count:
-            device = min(growing, key=lambda device: (sign * len(device.batch), device.replica))
+            device = growing[0]
+            if len(growing) > 1:
+                device = min(growing, key=lambda d: (sign * len(d.batch), d.replica))
             if packing and self._is_heavier_next(device):
                 return  # it should wake a device rather than be slowed by this batch
             if not self._add_job(device, now) or not has_room(pool, device):
@@ -63,18 +66,20 @@ class Dispatch:
 
     def _add_job(self, device: Device, now: float) -> bool:
         pool = self._pool
-        candidates = self._candidates(device)
-        head = next(candidates, None)
+        head = None if device.paused else pool.queue.head(pool.typical)
+        if head is None or not device.may_run(head):
+            head = next(self._candidates(device), None)
         if head is None:
             device.obstacle = ("no waiting job can run here",)
             return False
-        for job in chain(islice(self._before(head, device, now), TRIES), [head]):
+        special = device.paused or pool.queue.by_deadline
+        for job in (*islice(self._before(head, device, now), TRIES), head) if special else (head,):
             if may_join(pool, job, device.batch, device, now):
                 if job is head:
-                    pool.shares.cap_credit(job.path, self._most_credit(job))
+                    pool.shares.cap_credit(job.path, partial(self._most_credit, job))
                 self._start(job, device, now)
                 return True
-        return self._bypass(head, candidates, device, now)
+        return self._bypass(head, islice(self._candidates(device), 1, None), device, now)
 
     def _candidates(self, device: Device) -> Iterator[Job]:
         """What the device may run, in fair order; then the oldest, if those were all unsuitable."""
@@ -108,9 +113,9 @@ class Dispatch:
 
     def _bypass(self, head: Job, later: Iterator[Job], device: Device, now: float) -> bool:
         """The fairest job does not fit this batch. Others may join until its patience ends."""
-        shape = device.batch[0].work.shape
+        kind = device.batch[0].kind
         patience = self._pool.patience(head.size)
-        for job in islice((job for job in later if job.work.shape == shape), TRIES):
+        for job in islice((job for job in later if job.kind is kind), TRIES):
             overdue = max(head.passed_over, lead(job.path, head.path)) > patience
             if (overdue or job.weight < head.weight) and device is self._first_free(head, now):
                 device.obstacle = ("the batch runs down for", head.work.id, "which does not fit it")
@@ -134,7 +139,7 @@ class Dispatch:
     def _start(self, job: Job, device: Device, now: float) -> None:
         if not device.batch:
             how = "has the device, which was free"
-        elif len(device.batch) < best_width(self._pool, job, device):
+        elif len(device.batch) * job.work.rows < self._pool.curve(job, device).best_rows:
             how = "joins, as a bigger batch raises throughput"
         else:
             how = "joins, to learn whether a bigger batch raises throughput"

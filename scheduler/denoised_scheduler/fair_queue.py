@@ -1,7 +1,7 @@
 """The jobs that are queued or paused, in fair order."""
 
 import math
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -37,8 +37,11 @@ class FairQueue:
         if job.hopeless_at < math.inf:
             self.by_deadline.add(job)
         if job.device is None:
-            insort(self._lines.setdefault(job.path[2], []), job, key=_turn)
-            self.by_model.setdefault(job.work.shape.model, OrderedDict())[job] = None
+            line, model = self._lines.setdefault(job.path[2], []), job.work.shape.model
+            line.insert(self.place_in_line(job), job)
+            if model not in self.by_model:
+                self.by_model[model] = OrderedDict()
+            self.by_model[model][job] = None
 
     def remove(self, job: Job) -> None:
         self._shares.stop_waiting(job.path, job.size)
@@ -57,10 +60,23 @@ class FairQueue:
 
     def place_in_line(self, job: Job) -> int:
         """How many of its user's queued jobs come before it."""
-        return bisect_left(self._lines.get(job.path[2], ()), job.turn, key=_turn)
+        line = self._lines.get(job.path[2])
+        if not line or line[0] is job:
+            return 0
+        if line[-1].turn <= job.turn:
+            return len(line) - (line[-1] is job)
+        return bisect_left(line, job.turn, key=_turn)
 
     def line_length(self, user: Account) -> int:
         return len(self._lines.get(user, ()))
+
+    def head(self, typical: float) -> Job | None:
+        """The first that `front` would give, found more quickly."""
+        for priority in self._shares.ranked_classes(typical):
+            tenant = priority.children.ranking()[0][2]
+            line = self._lines.get(tenant.children.ranking()[0][2])
+            return line[0] if line else next(self.front(typical), None)
+        return None
 
     def front(self, typical: float, paused: Sequence[Job] = ()) -> Iterator[Job]:
         """The first queued jobs of each class, with these paused ones, the most owed first."""
@@ -72,5 +88,6 @@ class FairQueue:
 
     def _in_order(self, priority: Account, paused: Sequence[Job]) -> Iterator[Job]:
         for user in ranked_users(priority):
-            yield from (job for job in paused if job.path[2] is user)
+            if paused:
+                yield from [job for job in paused if job.path[2] is user]
             yield from islice(self._lines.get(user, ()), LOOKAHEAD_PER_USER)

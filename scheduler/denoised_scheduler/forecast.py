@@ -13,6 +13,7 @@ from denoised_scheduler.values import Estimate
 
 MARGIN = 1.4  # on predicted run times, in keeping a deadline that has been accepted
 ROUNDS = 3  # of adding the arrivals that a longer wait lets in
+CLOSE_ENOUGH = 1.05
 MOST_PROMISES_CHECKED = 512
 MOST_SLOTS_CACHED = 64
 SAMPLE = 6
@@ -59,6 +60,13 @@ class Forecast:
         self._slots.clear()
         self._tight = None
 
+    def forget(self, job: Job) -> None:
+        """The others' finishes stand until the next decision, as it is likely to be replaced."""
+        if job.running:
+            self._finishes.get(self._pool.home(job), {}).pop(job, None)
+            self._slots.clear()
+        self._tight = None
+
     def queue_changed(self) -> None:
         self._tight = None
 
@@ -70,16 +78,17 @@ class Forecast:
             return Estimate(0, 0, self._with_pauses(job, run, now))
         pool.bill(now)
         slots = self._slots_for(job, now, preempting=self._may_preempt(job))
-        rivals = Rivals(pool, job, self._cost_per_size(job, now), now)
-        mean = rivals.scale * (pool.queue.size / pool.queue.count if pool.queue.count else job.size)
+        scale = self._cost_per_size(job, now)
+        rivals = Rivals(pool, job, scale, now)
+        mean = scale * (pool.queue.size / pool.queue.count if pool.queue.count else job.size)
         others = pool.queue.count - (pool.jobs.get(job.work.id) is job)
         jobs_per_second = self._part_competing(job) / mean
         ahead = min(round(rivals.work_ahead(0) * jobs_per_second), others)
         wait = slots.wait(ahead, mean, now)
-        for _ in range(ROUNDS if wait else 0):
+        for _ in range(ROUNDS if wait and rivals.exist else 0):
             later = round(rivals.work_ahead(wait) * jobs_per_second)
             before, wait = wait, slots.wait(later, mean, now)
-            if wait <= before:
+            if wait <= CLOSE_ENOUGH * before:
                 break
         if job.device is not None:
             wait = max(wait, self.drained_at(pool.home(job), now) - now)
@@ -110,6 +119,8 @@ class Forecast:
         """
         if self._tight is None:
             self._tight = self._work_out_tight(now)
+        if not self._tight:
+            return []
         waiting = self._pool.queue.by_deadline
         end = waiting.bisect_left(job) if job in waiting else len(waiting)
         count = max((place for place in self._tight if place <= end), default=0)
@@ -171,7 +182,7 @@ class Forecast:
 
     def _slots_for(self, job: Job, now: float, *, preempting: bool = False) -> _Slots:
         work, weight = job.work, job.weight if preempting else 0
-        key = (work.shape, work.rows, work.images, job.solitary, weight)
+        key = (job.kind, work.rows, work.images, job.solitary, weight)
         if key not in self._slots:
             if len(self._slots) >= MOST_SLOTS_CACHED:
                 self._slots.clear()
@@ -191,7 +202,7 @@ class Forecast:
             if weight and pool.may_pause([j for j in finishes if j.weight < weight], device):
                 finishes = {other: at for other, at in finishes.items() if other.weight >= weight}
             width, ends = best_width(pool, job, device), sorted(finishes.values())
-            if ends and (device.batch[0].solitary or device.batch[0].work.shape != job.work.shape):
+            if ends and (device.batch[0].solitary or device.batch[0].kind is not job.kind):
                 ends = ends[-1:] * width
             free_at += ([now] * width + ends)[-width:]
         return _Slots(sorted(free_at), len(warm), [device for device in warm if not device.batch])
@@ -216,17 +227,18 @@ class Forecast:
     def _company(self, job: Job, devices: int) -> int:
         """How many jobs there are for its batch. Lighter ones are kept from swelling it."""
         pool = self._pool
-        classes = pool.shares.classes.accounts.values()
-        peers = sum(
-            other.live for other in classes if other.weight >= job.weight or job.path[0].waiting > 1
-        )
-        jobs = min(peers, pool.live_shapes[job.work.shape]) + (job.work.id not in pool.jobs)
+        peers, own = len(pool.jobs), job.path[0]
+        if own.waiting <= 1:
+            classes = pool.shares.classes.accounts.values()
+            peers = sum(other.live for other in classes if other.weight >= own.weight)
+        jobs = min(peers, job.kind.live) + (job.work.id not in pool.jobs)
         return -(-jobs // (1 if pool.policy.placement == "pack" else devices))
 
     def _with_pauses(self, job: Job, run: float, now: float) -> float:
         """Adds the time lost to heavier classes, if they are likely to take its device."""
         pool = self._pool
-        heavier = [c for c in pool.shares.classes.accounts.values() if c.weight > job.weight]
+        weight = job.weight
+        heavier = [c for c in pool.shares.classes.accounts.values() if c.weight > weight]
         if not heavier or job.exclusive:
             return run
         taken = sum(c.rate(now, pool.rate_window) for c in heavier) / (len(pool.devices) or 1)

@@ -1,16 +1,27 @@
 """What the scheduler knows of a live job."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from denoised_scheduler.costs import Curve
 from denoised_scheduler.shares import Path
-from denoised_scheduler.values import DeviceId, Work
+from denoised_scheduler.values import DeviceId, Shape, Work
+
+
+@dataclass(slots=True, eq=False)
+class Kind:
+    """What the live jobs of one shape share, so that they need not compare or look up shapes."""
+
+    shape: Shape
+    live: int = 0
+    curves: dict[DeviceId | None, Curve] = field(default_factory=dict)
+    learners: dict[DeviceId, tuple[Curve, Curve]] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)
 class Job:
     work: Work
+    kind: Kind
     path: Path
     turn: int  # its place among its user's jobs
     deadline: float | None = None
@@ -37,7 +48,8 @@ class Job:
 
     @property
     def passes_left(self) -> int:
-        return max(self.work.passes - self.passes_done, 0)
+        left = self.work.passes - self.passes_done
+        return left if left > 0 else 0
 
     @property
     def solitary(self) -> bool:

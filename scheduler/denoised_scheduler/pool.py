@@ -2,7 +2,7 @@
 
 import math
 from bisect import insort
-from collections import Counter, OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, replace
 from itertools import count
 from operator import attrgetter
@@ -10,7 +10,7 @@ from operator import attrgetter
 from denoised_scheduler.costs import Average, Costs, Curve
 from denoised_scheduler.device import Device
 from denoised_scheduler.fair_queue import FairQueue
-from denoised_scheduler.job import Job
+from denoised_scheduler.job import Job, Kind
 from denoised_scheduler.limits import Limits
 from denoised_scheduler.shares import Path, Shares
 from denoised_scheduler.values import DeviceId, Flow, JobId, ModelId, Policy, Shape, Work, WorkDone
@@ -43,21 +43,17 @@ class Pool:
         self.devices: dict[DeviceId, Device] = {}
         self.local: dict[DeviceId, Device] = {}
         self.unreported: defaultdict[Flow, float] = defaultdict(float)  # to other replicas
-        self.costs = Costs()
+        self.costs = Costs(self._drop_curves)
         self.shares = Shares(policy)
         self.queue = FairQueue(self.shares)
         self.limits = Limits()
-        self.live_shapes: Counter[Shape] = Counter()
+        self.kinds: dict[Shape, Kind] = {}
         self.ticks = count(1)
-        self._typical = Average(1)
+        self.typical = 1.0  # the seconds that recent jobs would take alone: every tolerance's unit
+        self._typical = Average(self.typical)
         self._supposed: dict[Job, _Supposed] = {}
         self._unbilled: dict[Job, None] = {}
         self._removed: OrderedDict[JobId, Job] = OrderedDict()
-
-    @property
-    def typical(self) -> float:
-        """The seconds that recent jobs would take alone: the unit of every tolerance."""
-        return self._typical.value
 
     @property
     def rate_window(self) -> float:
@@ -69,7 +65,18 @@ class Pool:
         return PATIENCE * seconds * len(self.devices)
 
     def curve(self, job: Job, device: Device | None = None) -> Curve:
-        return self.costs.curve(device.id if device else job.device, job.work.shape)
+        name, kind = device.id if device else job.device, job.kind
+        return kind.curves.get(name) or kind.curves.setdefault(
+            name, self.costs.curve(name, kind.shape)
+        )
+
+    def learners(self, kind: Kind, device: DeviceId) -> tuple[Curve, Curve]:
+        """The device's own curve, and the pooled one."""
+        if device not in kind.learners:
+            own, pooled = (self.costs.learner(name, kind.shape) for name in (device, None))
+            kind.learners[device] = own, pooled
+            kind.curves.update({device: own, None: pooled})
+        return kind.learners[device]
 
     def home(self, job: Job) -> Device:
         """The device of a running or paused job."""
@@ -81,11 +88,11 @@ class Pool:
         return [device for device in self.devices.values() if not device.silent]
 
     def in_use(self, model: ModelId) -> bool:
-        return any(shape.model == model for shape in self.live_shapes)
+        return any(shape.model == model for shape in self.kinds)
 
     def draft(self, work: Work) -> Job:
         """A job that is not yet added, and need never be."""
-        job = Job(work, self.shares.find(work.flow), next(self.ticks))
+        job = Job(work, self._kind(work.shape), self.shares.find(work.flow), next(self.ticks))
         job.moved = job.turn
         job.size = job.seconds(self.curve(job))
         return job
@@ -97,6 +104,8 @@ class Pool:
     def remove(self, job: Job, now: float) -> None:
         if job.running:
             self.home(job).notes.append((job.work.id, "has ended"))
+        if job.path[2].live == 1:  # its account is about to close
+            self.bill(now)
         self._detach(job, now)
         self._leave(job)
         if job.started:  # its last piece may be reported yet
@@ -112,7 +121,7 @@ class Pool:
         if not job.running:
             self.queue.remove(job)
         self._leave(job)
-        job.work, job.path = work, self.shares.find(work.flow)
+        job.work, job.kind, job.path = work, self._kind(work.shape), self.shares.find(work.flow)
         self._enter(job)
         if job.running:
             self._book(job, booked)
@@ -136,11 +145,13 @@ class Pool:
         self.put(job, device, now, running=False)
 
     def put(self, job: Job, device: Device, now: float, *, running: bool) -> None:
+        self.bill(now)
         self._detach(job, now)
         if not job.started:
             self.limits.release(job.work)
             if job not in self._supposed:
                 self._typical.add(job.seconds(self.curve(job, device)))
+                self.typical = self._typical.value
         job.started, job.running, job.device = True, running, device.id
         if running:
             job.moved, job.since, job.passed_over = next(self.ticks), now, 0
@@ -168,6 +179,7 @@ class Pool:
         return held <= self.policy.max_paused_bytes and not any(job.exclusive for job in jobs)
 
     def unbind(self, job: Job, now: float, *, started: bool = True) -> None:
+        self.bill(now)
         self._detach(job, now)
         if not started:
             self.limits.hold(job.work)
@@ -182,7 +194,7 @@ class Pool:
     def record(self, done: WorkDone) -> Job | None:
         """Notes progress and time used, to be billed later. Returns one of the jobs."""
         # By rows, so a one-image job does not pay for its eight-image batch-mate.
-        per_row = done.seconds / max(sum(done.rows.values()), 1)
+        per_row = done.seconds / (sum(done.rows.values()) or 1)
         known = None
         for name, rows in done.rows.items():
             job = self.jobs.get(name) or self._removed.get(name)
@@ -207,7 +219,7 @@ class Pool:
         for job in self._unbilled:
             if self.replica:
                 self.unreported[job.work.flow] += job.unbilled
-            if self.jobs.get(job.work.id) is not job:
+            if not job.path[2].live:
                 self.charge(job.work.flow, job.unbilled, now)
                 job.unbilled = 0
                 continue
@@ -219,9 +231,11 @@ class Pool:
                 self.rebook(job)
             job.unbilled = 0
         self._unbilled.clear()
+        window = self.rate_window
         for path, seconds in used.items():
-            self.shares.charge(path, seconds, now, self.rate_window)
-            self.shares.book(path, -unbooked[path])
+            self.shares.charge(path, seconds, now, window)
+        for path, seconds in unbooked.items():
+            self.shares.book(path, -seconds)
 
     def charge(self, flow: Flow, seconds: float, now: float) -> None:
         """For a flow that may have no live job."""
@@ -229,6 +243,14 @@ class Pool:
         self.shares.open(path)
         self.shares.charge(path, seconds, now, self.rate_window)
         self.shares.close(path)
+
+    def _kind(self, shape: Shape) -> Kind:
+        return self.kinds.get(shape) or Kind(shape)
+
+    def _drop_curves(self) -> None:
+        for kind in self.kinds.values():
+            kind.curves.clear()
+            kind.learners.clear()
 
     def _suppose(self, job: Job, device: Device) -> None:
         if job not in self._supposed:
@@ -240,21 +262,24 @@ class Pool:
     def _enter(self, job: Job) -> None:
         self.jobs[job.work.id] = job
         self.shares.open(job.path)
-        self.live_shapes[job.work.shape] += 1
+        if not job.kind.live:
+            self.kinds[job.kind.shape] = job.kind
+        job.kind.live += 1
         if not job.started:
             self.limits.hold(job.work)
 
     def _leave(self, job: Job) -> None:
         del self.jobs[job.work.id]
         self.shares.close(job.path)
-        self.live_shapes[job.work.shape] -= 1
-        if not self.live_shapes[job.work.shape]:
-            del self.live_shapes[job.work.shape]
+        job.kind.live -= 1
+        if not job.kind.live:
+            del self.kinds[job.kind.shape]
         if not job.started:
             self.limits.release(job.work)
 
     def _enqueue(self, job: Job, now: float) -> None:
-        job.size = job.seconds(self.curve(job))
+        if job.started or job.moved != job.turn:  # a new job was sized as a draft
+            job.size = job.seconds(self.curve(job))
         job.moved, job.since = next(self.ticks), now
         if job.deadline is not None:
             ours = job.device is None or job.device in self.local
@@ -262,7 +287,6 @@ class Pool:
         self.queue.add(job)
 
     def _detach(self, job: Job, now: float) -> None:
-        self.bill(now)
         if not job.running:
             self.queue.remove(job)
         if job.device is not None:

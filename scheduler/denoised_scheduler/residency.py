@@ -106,7 +106,8 @@ class Residency:
         if head is not None:
             model = head.work.shape.model
             if not self._warm(model):
-                self._place(model, self._undecided(), now)
+                fair = [device for device in self._undecided() if not self._is_owed(device, head)]
+                self._place(model, fair, now)
             elif self._is_worth_a_copy(model):
                 self._place(model, [d for d in self._undecided() if self._is_unfair(d, head)], now)
         oldest = [next(iter(jobs)) for jobs in pool.queue.by_model.values()]
@@ -131,6 +132,10 @@ class Residency:
         pool = self._pool
         patience = pool.patience(head.size + pool.costs.load_seconds(head.work.shape.model))
         return any(lead(job.path, head.path) > patience for job in device.batch)
+
+    def _is_owed(self, device: Device, head: Job) -> bool:
+        """Whether it is to its own jobs. The head may be next only as others wait for a load."""
+        return any(lead(head.path, job.path) > head.size for job in device.batch)
 
     def _fill_spare_room(self, device: Device) -> None:
         absent = [m for m in self._models if m not in device.models and m not in self._retired]

@@ -1,79 +1,84 @@
 """How much other work the fairness rule will put before a waiting job."""
 
 import math
-from dataclasses import dataclass
+from bisect import bisect_left
 
 from denoised_scheduler.job import Job
 from denoised_scheduler.pool import Pool
 from denoised_scheduler.shares import Account, rank
 
-SAMPLE = 12  # siblings looked at on each level; they stand for the rest
+SAMPLE = 8  # siblings looked at on each level; they stand for the rest
+TIE = 1e-3  # of a job: tags as close as this are settled by order of arrival
 
 
-@dataclass(frozen=True, slots=True)
 class Rivals:
     """Works in device-seconds, which `scale` converts the queue's sizes to."""
 
-    pool: Pool
-    job: Job
-    scale: float
-    now: float
+    def __init__(self, pool: Pool, job: Job, scale: float, now: float) -> None:
+        self._pool = pool
+        self._job = job
+        self._scale = scale
+        self._now = now
+        self._own_line = self._work_in_own_line() if job.device is None else 0
+        self.exist = any(len(own.siblings.accounts) > bool(own.live) for own in job.path)
 
     def work_ahead(self, horizon: float) -> float:
         """What is waiting already, and what will arrive and overtake within the horizon."""
-        priority, tenant, user = self.job.path
-        work = 0.0
-        if self.job.device is None:  # a paused job goes first in its class
-            work = self._own_line()
+        work = self._own_line
+        if not self.exist:
+            return work
+        priority, tenant, user = self._job.path
+        if self._job.device is None:  # a paused job goes first in its class
             work += self._siblings(user, tenant, work, horizon)
             work += self._siblings(tenant, priority, work, horizon)
         return work + self._classes(priority, work, horizon)
 
-    def _own_line(self) -> float:
-        job, user, queue = self.job, self.job.path[2], self.pool.queue
-        queued = self.pool.jobs.get(job.work.id) is job
+    def _work_in_own_line(self) -> float:
+        job, user, queue = self._job, self._job.path[2], self._pool.queue
+        queued = self._pool.jobs.get(job.work.id) is job
         others = user.waiting - queued
         if not others:
             return 0
         paused = user.waiting - queue.line_length(user)
         mean = (user.backlog - queued * job.size) / others
-        return (paused + queue.place_in_line(job)) * mean * self.scale
+        return (paused + queue.place_in_line(job)) * mean * self._scale
 
     def _siblings(self, own: Account, parent: Account, work: float, horizon: float) -> float:
-        ranking = own.siblings.ranking()
-        if len(own.siblings.accounts) == 1 and own.live:
+        if len(own.siblings.accounts) == bool(own.live):
             return 0
-        tag = own.tag + work / own.weight
-        count = ranking.bisect_left((tag, own.turn if own.waiting else math.inf))
-        step = max(count / SAMPLE, 1)
+        ranking, now = own.siblings.ranking(), self._now
+        window = self._pool.rate_window if horizon else 0
+        tag, turn = own.tag + work / own.weight, own.turn if own.waiting else math.inf
+        count = bisect_left(ranking, (tag, turn))
+        step = count / SAMPLE if count > SAMPLE else 1
         taken = rates = 0.0
         for index in range(min(count, SAMPLE)):
-            rival = ranking[int((index + 0.5) * step)][2]
+            rival_tag, rival_turn, rival = ranking[int((index + 0.5) * step)]
             if rival is not own:
-                taken += step * self._taken_by(rival, tag - rival.tag, horizon)
-                rates += step * self._rate(rival)
+                rate = rival.rate(now, window) if horizon else 0
+                tie = TIE if rival_turn < turn else -TIE
+                taken += self._taken_by(rival, tag - rival_tag, tie, rate * horizon)
+                rates += rate
+        if not horizon:
+            return step * taken
         # Those who have nothing waiting now will join at the clock, so ahead of a distant tag.
-        strangers = max(self._rate(parent) - self._rate(own) - rates, 0)
-        distance = (tag - own.siblings.clock) * own.weight / (self.job.size * self.scale)
-        return taken + strangers * horizon * min(max(distance, 0), 1)
+        strangers = max(parent.rate(now, window) - own.rate(now, window) - step * rates, 0)
+        distance = (tag - own.siblings.clock) * own.weight / (self._job.size * self._scale)
+        return step * taken + strangers * horizon * min(max(distance, 0), 1)
 
     def _classes(self, own: Account, work: float, horizon: float) -> float:
         own.siblings.catch_up()
-        typical = self.pool.typical
-        tag = rank(own, typical) + work / own.weight
-        gaps = [(rival, tag - rank(rival, typical)) for rival in own.siblings.accounts.values()]
-        return sum(
-            self._taken_by(rival, gap, horizon)
-            for rival, gap in gaps
-            if rival is not own and gap >= 0
-        )
+        pool, taken = self._pool, 0.0
+        tag = rank(own, pool.typical) + work / own.weight
+        for rival in own.siblings.accounts.values():
+            if rival is not own and (gap := tag - rank(rival, pool.typical)) >= 0:
+                arriving = rival.rate(self._now, pool.rate_window) * horizon
+                taken += self._taken_by(rival, gap, 0, arriving)
+        return taken
 
-    def _taken_by(self, rival: Account, gap: float, horizon: float) -> float:
+    def _taken_by(self, rival: Account, gap: float, tie: float, arriving: float) -> float:
         """A rival starts whole jobs until it has closed the gap or has run out."""
-        backlog = rival.backlog * self.scale
-        each = backlog / rival.waiting if backlog > 0 else self.job.size * self.scale
-        entitled = (gap * rival.weight // each + 1) * each
-        return min(entitled, backlog + self._rate(rival) * horizon)
-
-    def _rate(self, account: Account) -> float:
-        return account.rate(self.now, self.pool.rate_window)
+        backlog = rival.backlog * self._scale
+        each = backlog / rival.waiting if backlog > 0 else self._job.size * self._scale
+        entitled = (gap * rival.weight / each + tie) // 1 * each + each
+        return entitled if entitled < backlog + arriving else backlog + arriving

@@ -5,11 +5,10 @@ It knows nothing of jobs or devices, so whatever holds the jobs can use it to or
 
 import heapq
 import math
-from collections.abc import Iterator
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterator
 
-from sortedcontainers import SortedList
-
-from denoised_scheduler.values import Flow, Policy, TenantPolicy
+from denoised_scheduler.values import Flow, Policy
 
 # So many idle accounts outlive their debts, which keeps the rates of regular callers known.
 IDLE_ACCOUNTS_KEPT = 64
@@ -19,8 +18,8 @@ class Account:
     """A class, a tenant within a class, or a user within that tenant."""
 
     __slots__ = (
-        *("_children", "_rate", "_rate_at", "backlog", "booked", "live", "name"),
-        *("served", "siblings", "turn", "waiting", "weight"),
+        *("_children", "_rate", "_rate_at", "backlog", "booked", "entry", "live", "name"),
+        *("credit_ends", "served", "siblings", "turn", "waiting", "weight"),
     )
 
     def __init__(self, name: str, weight: float, siblings: "Siblings") -> None:
@@ -33,6 +32,8 @@ class Account:
         self.waiting = 0
         self.backlog = 0.0  # the sizes of its waiting jobs
         self.turn = 0  # breaks ties in order of arrival
+        self.entry: Entry | None = None
+        self.credit_ends = 0.0  # on the siblings' clock
         self._rate = self._rate_at = 0.0
         self._children: Siblings | None = None
 
@@ -48,12 +49,18 @@ class Account:
     @property
     def tag(self) -> float:
         """The lowest goes next. Bookings stop one account from taking every free device."""
-        served = self.served if self.waiting else max(self.served, self.siblings.clock)
+        served = self.served if self.waiting else self.served_on_return()
         return served + self.booked / self.weight
+
+    def served_on_return(self) -> float:
+        """Time in which it asks for nothing earns no credit, and wears down what it was owed."""
+        clock = self.siblings.clock
+        return max(self.served, min(clock, 2 * clock - self.credit_ends))
 
     def rate(self, now: float, window: float) -> float:
         """How many devices it has kept busy of late."""
-        return self._rate * math.exp(min(self._rate_at - now, 0) / window)
+        age = now - self._rate_at
+        return self._rate * math.exp(-age / window) if age > 0 and self._rate else self._rate
 
     def note_use(self, seconds: float, now: float, window: float) -> None:
         self._rate = max(self.rate(now, window) + seconds / window, 0)
@@ -71,17 +78,17 @@ class Siblings:
         self.accounts: dict[str, Account] = {}
         self.clock = 0.0  # what an account that always had work would have been served
         self.live_weight = 0.0
-        self._ranking = SortedList()
-        self._entries: dict[Account, Entry] = {}
+        self._ranking: list[Entry] = []
         self._moved: set[Account] = set()
         self._charged = 0.0
         self._most_served = 0.0
         self._idle: list[tuple[float, str]] = []
         self._idle_names: set[str] = set()
 
-    def ranking(self) -> SortedList:
+    def ranking(self) -> list[Entry]:
         """An Entry for each account with waiting work, the most owed first."""
-        self.catch_up()
+        if self._moved:
+            self.catch_up()
         return self._ranking
 
     def move(self, account: Account) -> None:
@@ -90,7 +97,14 @@ class Siblings:
     def charge(self, account: Account, seconds: float) -> None:
         account.served += seconds / account.weight
         self._charged += seconds
-        self._most_served = max(self._most_served, account.served)
+        if account.served > self._most_served:
+            self._most_served = account.served
+        self._moved.add(account)
+
+    def note_credit(self, account: Account) -> None:
+        """Its last waiting job is leaving. Its next may be only an instant away."""
+        others = [entry[2].served for entry in self.ranking()[:2] if entry[2] is not account]
+        account.credit_ends = 2 * max([self.clock, *others[:1]]) - account.served
         self._moved.add(account)
 
     def rest(self, account: Account) -> None:
@@ -101,19 +115,21 @@ class Siblings:
 
     def catch_up(self) -> None:
         """Sorting waits until somebody looks, so a batch's charges cost one move an account."""
+        ranking = self._ranking
         for account in self._moved:
-            if entry := self._entries.pop(account, None):
-                self._ranking.remove(entry)
+            if account.entry:
+                del ranking[bisect_left(ranking, account.entry)]
+                account.entry = None
             if account.waiting:
-                self._entries[account] = entry = (account.tag, account.turn, account)
-                self._ranking.add(entry)
+                account.entry = (account.tag, account.turn, account)
+                insort(ranking, account.entry)
         self._moved.clear()
         if self._charged:
             self._advance_clock()
 
     def _advance_clock(self) -> None:
         reached = self._most_served
-        if self._entries:
+        if self._ranking:
             # Following the front alone would freeze the clock under a stream of new users,
             # and starve anyone who has been served once.
             evenly = self.clock + self._charged / self.live_weight
@@ -152,9 +168,15 @@ class Shares:
 
     def find(self, flow: Flow) -> Path:
         """The flow's accounts. Those that it lacks are blank, and count only once opened."""
-        priority = _find(self.classes, flow.priority, self.class_weight(flow.priority))
-        tenant = _find(priority.children, flow.tenant, self._tenant_weight(flow.tenant))
-        return priority, tenant, _find(tenant.children, flow.user, 1)
+        priority = self.classes.accounts.get(flow.priority) or Account(
+            flow.priority, self.class_weight(flow.priority), self.classes
+        )
+        tenants = priority.children
+        tenant = tenants.accounts.get(flow.tenant) or Account(
+            flow.tenant, self._tenant_weight(flow.tenant), tenants
+        )
+        users = tenant.children
+        return priority, tenant, users.accounts.get(flow.user) or Account(flow.user, 1, users)
 
     def open(self, path: Path) -> None:
         for account in path:
@@ -178,8 +200,7 @@ class Shares:
         for account in path:
             if not account.waiting:
                 account.siblings.catch_up()
-                # Time in which it asked for nothing earns no credit.
-                account.served = max(account.served, account.siblings.clock)
+                account.served = account.served_on_return()
                 account.turn = turn
                 account.siblings.move(account)
             account.waiting += 1
@@ -188,8 +209,7 @@ class Shares:
     def stop_waiting(self, path: Path, size: float) -> None:
         for account in path:
             if account.waiting == 1:
-                account.siblings.catch_up()
-                account.siblings.move(account)
+                account.siblings.note_credit(account)
             account.waiting -= 1
             account.backlog = account.backlog - size if account.waiting else 0
 
@@ -203,26 +223,28 @@ class Shares:
             account.siblings.charge(account, seconds)
             account.note_use(seconds, now, rate_window)
 
-    def cap_credit(self, served: Path, seconds: float) -> None:
+    def cap_credit(self, served: Path, most: Callable[[], float]) -> None:
         """Stops an account that could not use its turns from saving them up without end."""
         for account in served:
-            if ranking := account.siblings.ranking():
-                front = ranking[0][2]
-                excess = account.tag - front.tag - seconds / min(account.weight, front.weight)
+            ranking = account.siblings.ranking()
+            if ranking and (front := ranking[0][2]) is not account:
+                excess = account.tag - front.tag - most() / min(account.weight, front.weight)
                 if excess > 0:
                     front.served += excess
                     front.siblings.move(front)
 
     def ranked_classes(self, typical: float) -> list[Account]:
         waiting = [entry[2] for entry in self.classes.ranking()]
-        return sorted(waiting, key=lambda priority: rank(priority, typical))
+        if len(waiting) > 1:
+            waiting.sort(key=lambda priority: rank(priority, typical))
+        return waiting
 
     def within_share(self, priority: Account, typical: float) -> bool:
         self.classes.catch_up()
         return (priority.served - self.classes.clock) * priority.weight <= typical
 
     def _tenant_weight(self, tenant: str) -> float:
-        return self._tenants.get(tenant, TenantPolicy()).weight
+        return self._tenants[tenant].weight if tenant in self._tenants else 1
 
 
 def rank(priority: Account, typical: float) -> float:
@@ -242,10 +264,6 @@ def lead(ahead: Path, behind: Path) -> float:
         if one is not other:
             return (one.served - other.tag) * min(one.weight, other.weight)
     return 0
-
-
-def _find(siblings: Siblings, name: str, weight: float) -> Account:
-    return siblings.accounts.get(name) or Account(name, weight, siblings)
 
 
 def _reweigh(account: Account, weight: float) -> None:
