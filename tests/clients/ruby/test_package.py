@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.clients.ruby.minitest import GEM, require_ruby
 from tests.support.programs import require
@@ -15,13 +15,15 @@ require "denoised"
 abort "Rails was loaded" if defined?(ActiveSupport)
 
 percents = []
-job = Denoised.generate(prompt: "a red circle on white", steps: "12", seed: 1) { percents << _1.percent }
+job = Denoised.generate(prompt: "a red circle on white", steps: "20", seed: 1) do |event|
+  percents << event.percent
+end
 File.binwrite("circle.png", job.image.data) if job.succeeded?
 puts percents.first, percents.last
 
-File.binwrite("inpainted.png", Denoised.generate(
-  prompt: "a blue square on yellow", steps: 12, seed: 1, init_image: job.image, mask_image: Pathname("mask.png")
-).image.data)
+job = Denoised.generate(prompt: "a blue square on white", steps: 20, seed: 1,
+                        init_image: job.image, mask_image: Pathname("mask.png"))
+File.binwrite("inpainted.png", job.image.data)
 """
 
 
@@ -32,7 +34,7 @@ def test_installed_gem_draws_and_inpaints_with_a_real_model(tmp_path):
     package = tmp_path / "denoised.gem"
     subprocess.run(["gem", "build", "denoised.gemspec", "-o", package], cwd=GEM, check=True)
     subprocess.run(["gem", "install", "--local", "--no-document", package], env=env, check=True)
-    Image.new("L", (64, 64), "white").save(tmp_path / "mask.png")
+    ImageOps.expand(Image.new("L", (56, 56), "white"), 4).save(tmp_path / "mask.png")
 
     with Server(tmp_path, "demo") as server:
         env["DENOISED_URL"] = server.url
@@ -40,7 +42,7 @@ def test_installed_gem_draws_and_inpaints_with_a_real_model(tmp_path):
 
     assert printed.split() == ["0", "100"]
     assert describe(Image.open(tmp_path / "circle.png")) == ("red", "circle", "white")
-    assert describe(Image.open(tmp_path / "inpainted.png")) == ("blue", "square", "yellow")
+    assert describe(Image.open(tmp_path / "inpainted.png")) == ("blue", "square", "white")
 
 
 def test_stubs_match_the_contract_in_the_form_that_protobuf_4_loads(tmp_path):

@@ -6,6 +6,7 @@ class PicturesController < ActionController::Base
   helper_method :recent_pictures
 
   rescue_from Denoised::Error do |error|
+    logger.warn(error.message)
     @picture&.destroy
     flash.now[:alert] = explain(error)
     render :index, status: error.is_a?(Denoised::InvalidRequest) ? 422 : 503
@@ -19,7 +20,7 @@ class PicturesController < ActionController::Base
 
     @picture.submit!(steps: params[:steps])
     FollowPictureJob.perform_later(@picture)
-    redirect_to root_path
+    redirect_to root_path(steps: params[:steps], premium: params[:premium])
   end
 
   def cancel
@@ -39,9 +40,8 @@ class PicturesController < ActionController::Base
     case error
     when Denoised::InvalidRequest then error.message.upcase_first
     when Denoised::QueueFull then "The queue is full. Try again in #{error.retry_after.to_f.ceil} s."
-    else
-      logger.error(error.message)
-      "The image server is starting or out of reach. Try again in a moment."
+    when Denoised::Unavailable then "The image server is starting or out of reach. Try again in a moment."
+    else "The image server refused that; the log says why."
     end
   end
 end
