@@ -181,7 +181,9 @@ class Scheduler:
         if not admitted:
             self._raise_if_full(pool.limits.refusal(work, pool.policy))
             if work.max_latency is not None:
-                check_deadline(self._forecast.estimate(job, now), work.max_latency, job.size)
+                estimate = self._forecast.estimate(job, now)
+                heavier = self._forecast.taken_by_heavier(job, now)
+                check_deadline(estimate, work.max_latency, job.size, heavier)
         pool.add(job, now)
         self._forecast.queue_changed()
         self._review_at = -math.inf

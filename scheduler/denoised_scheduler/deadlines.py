@@ -7,11 +7,15 @@ from denoised_scheduler.job import Job
 from denoised_scheduler.pool import Pool
 from denoised_scheduler.values import Estimate, Missed, WouldMissDeadline
 
-CAUTION = 1.25  # on the wait, or half of the jobs admitted at the limit would be late
+# Factors on the wait, or half of the jobs admitted at the limit would be late.
+CAUTION = 1.1
+CAUTION_FOR_HEAVIER = 1.5
 
 
-def check_deadline(estimate: Estimate, allowed: float, idle_run: float) -> None:
-    wait, run = CAUTION * estimate.start_in, estimate.finish_in - estimate.start_in
+def check_deadline(estimate: Estimate, allowed: float, idle_run: float, heavier: float) -> None:
+    """`heavier` is the part of the devices that heavier classes use, in unforeseeable bursts."""
+    wait = (CAUTION + CAUTION_FOR_HEAVIER * heavier) * estimate.start_in
+    run = estimate.finish_in - estimate.start_in
     if wait + run <= allowed:
         return
     message = (

@@ -103,6 +103,14 @@ class Forecast:
         job = next(chain(queue.front(self._pool.typical), paused), None)
         return 0 if job is None else queue.size * self._cost_per_size(job, now)
 
+    def taken_by_heavier(self, job: Job, now: float) -> float:
+        """The part of the devices' time that classes heavier than the job's have used of late."""
+        pool, weight, rate = self._pool, job.weight, 0.0
+        for priority in pool.shares.classes.accounts.values():
+            if priority.weight > weight:
+                rate += priority.rate(now, pool.rate_window)
+        return min(rate / (len(pool.devices) or 1), MOST_TAKEN)
+
     def finishes(self, device: Device, now: float) -> dict[Job, float]:
         """When each running job ends, supposing that those who leave the batch are replaced."""
         if device not in self._finishes:
@@ -236,15 +244,10 @@ class Forecast:
 
     def _with_pauses(self, job: Job, run: float, now: float) -> float:
         """Adds the time lost to heavier classes, if they are likely to take its device."""
-        pool = self._pool
-        weight = job.weight
-        heavier = [c for c in pool.shares.classes.accounts.values() if c.weight > weight]
-        if not heavier or job.exclusive:
+        taken = self.taken_by_heavier(job, now)
+        if job.exclusive or taken * run < LIKELY * self._pool.typical:
             return run
-        taken = sum(c.rate(now, pool.rate_window) for c in heavier) / (len(pool.devices) or 1)
-        if taken * run < LIKELY * pool.typical:
-            return run
-        return run / (1 - min(taken, MOST_TAKEN))
+        return run / (1 - taken)
 
     def _run_seconds(self, job: Job, slots: _Slots, ahead: int) -> float:
         pool = self._pool

@@ -68,9 +68,9 @@ def test_a_job_that_would_be_late_is_refused_with_the_numbers():
     with pytest.raises(WouldMissDeadline) as refusal:
         simulation.scheduler.submit(job(max_latency=60), 10)
     assert str(refusal.value) == (
-        "would finish in about 93 s: 63 s waiting, 30 s running; you allowed 60 s"
+        "would finish in about 85 s: 55 s waiting, 30 s running; you allowed 60 s"
     )
-    assert refusal.value.retry_after == pytest.approx(33, abs=1)
+    assert refusal.value.retry_after == pytest.approx(25, abs=1)
     simulation.run(refusal.value.retry_after)
     assert simulation.submit(job(max_latency=60)).outcome is None
 
