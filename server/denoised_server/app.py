@@ -16,6 +16,8 @@ from denoised_server.errors import OperatorError
 from denoised_server.executors.fleet import plan_devices, uses_processes
 from denoised_server.jobs.runtime import Runtime
 from denoised_server.logs import configure_logs
+from denoised_server.monitoring.exporting import flush, start_tracing
+from denoised_server.monitoring.tracing import Tracing
 from denoised_server.settings_sources import CurrentSettings
 from denoised_server.store.records import StoreUnavailable
 from denoised_server.store.sqlite import SqliteStore
@@ -28,13 +30,19 @@ _SAVING_SHARE = 0.4  # of the grace period; the rest is for jobs that can finish
 
 def run(settings: CurrentSettings, engine: str) -> None:
     """Serve until told to stop. Raises OperatorError if the server cannot start."""
-    configure_logs(settings().log_level)
-    uvloop.run(_App(settings, engine).run())
+    configure_logs(settings().log_level, settings().log_format)
+    tracing = start_tracing()
+    try:
+        uvloop.run(_App(settings, engine, tracing).run())
+    finally:
+        if tracing:
+            flush(tracing, min(2, 0.02 * settings().grace_seconds))
 
 
 class _App:
-    def __init__(self, settings: CurrentSettings, engine: str) -> None:
+    def __init__(self, settings: CurrentSettings, engine: str, tracing: Tracing | None) -> None:
         self._settings = settings
+        self._tracing = tracing
         self._engine = engine
         self._stop = asyncio.Event()
         self._hurry = asyncio.Event()
@@ -52,9 +60,15 @@ class _App:
         http = HttpListener(self._settings)
         store = SqliteStore(settings.data_dir, settings.min_free_bytes)
         hardware = settings.devices or await asyncio.to_thread(_find_devices)
-        runtime = Runtime(store, plan_devices(settings, hardware, self._engine), self._settings)
+        runtime = Runtime(
+            store,
+            plan_devices(settings, hardware, self._engine),
+            self._tracing,
+            self._settings,
+            jobs_can_crash_server=not uses_processes(settings, hardware),
+        )
         try:
-            await runtime.recover(jobs_can_crash_server=not uses_processes(settings, hardware))
+            await runtime.recover()
         except StoreUnavailable as trouble:
             raise OperatorError(f"cannot read {settings.data_dir}: {trouble}") from None
         await listener.start(runtime)

@@ -26,6 +26,7 @@ from denoised_scheduler.values import DEFAULT_CLASSES, Policy, TenantPolicy
 from denoised_server.addresses import Address
 from denoised_server.destinations import parse_destination
 from denoised_server.engine.interface import Dtype, ModelSource, Offload, Speed
+from denoised_server.logs import LogFormat
 
 _MIN_KEY_LENGTH = 16
 _MIN_SECRET_BYTES = 24  # the least that Standard Webhooks allows
@@ -106,7 +107,12 @@ class ModelSettings(Section):
     defaults: ModelDefaults = ModelDefaults()
 
     def to_source(self) -> ModelSource:
-        return ModelSource(**self.model_dump(include=set(ModelSource.__dataclass_fields__)))
+        return ModelSource(
+            **self.model_dump(include=set(ModelSource.__dataclass_fields__)),
+            default_width=self.defaults.width,
+            default_height=self.defaults.height,
+            default_guidance=self.defaults.guidance_scale,
+        )
 
 
 class SchedulerSettings(Section):
@@ -188,6 +194,7 @@ class Settings(Section):
     isolation: Literal["auto", "thread", "process"] = "auto"
     threads: PositiveInt | None = None
     speed: Speed = "tuned"
+    cuda_graphs: bool = False
     data_dir: _Path = Path("denoised-data")
     min_free_bytes: ByteSize = ByteSize(256 << 20)
     result_ttl_seconds: float = Field(default=24 * 3600, ge=1, le=100 * 365 * 24 * 3600)
@@ -195,6 +202,7 @@ class Settings(Section):
     hang_seconds: PositiveFloat = 300
     embed_settings: bool = True
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: LogFormat = "text"
     log_prompts: bool = False
     models: dict[str, ModelSettings] = {}
     memory: Memory = Memory()

@@ -23,7 +23,7 @@ class _Variables(Settings, BaseSettings):
 # These shape the process, so a change to them waits for a restart.
 _FIXED = (
     *("listen", "http_listen", "allow_unauthenticated", "devices", "isolation", "threads"),
-    *("speed", "data_dir", "min_free_bytes", "hang_seconds", "memory", "tls"),
+    *("speed", "cuda_graphs", "data_dir", "min_free_bytes", "hang_seconds", "memory", "tls"),
 )
 
 

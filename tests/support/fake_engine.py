@@ -73,6 +73,10 @@ class FakeEngine:
         self.placed = set()
         self.jobs = {}
 
+    @property
+    def memory_used_bytes(self):
+        return int(sum(self.models[key].bytes for key in self.placed))
+
     def read(self, key, source):
         kind, _, text = source.source.partition(":")
         if kind != "fake":

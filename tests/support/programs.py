@@ -4,5 +4,5 @@ import pytest
 
 
 def require(program, install):
-    """The path of an outside program. Skips the test, saying how to install it, if it is missing."""
+    """The path of an outside program. If it is missing, skips, saying how to install it."""
     return shutil.which(program) or pytest.skip(f"{program} is missing; install it with: {install}")

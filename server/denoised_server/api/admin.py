@@ -7,19 +7,18 @@ from google.protobuf.empty_pb2 import Empty
 
 from denoised.v1 import admin_pb2
 from denoised.v1 import images_pb2 as pb
-from denoised_server.api.auth import Keyring
-from denoised_server.api.calls import Context, serving
+from denoised_server.api.calls import Context, Serving
 from denoised_server.jobs.admin import Admin
 from denoised_server.jobs.refusals import Reason, Refusal
 
 
 class AdminService:
     def __init__(
-        self, admin: Admin, keyring: Keyring, stats: Callable[[], admin_pb2.Stats]
+        self, admin: Admin, serving: Serving, stats: Callable[[], admin_pb2.Stats]
     ) -> None:
         self._stats = stats
         self._admin = admin
-        self._keyring = keyring
+        self._serving = serving
 
     async def LoadModel(self, request: admin_pb2.LoadModelRequest, context: Context) -> pb.Model:
         async with self._as_admin(context):
@@ -42,7 +41,7 @@ class AdminService:
 
     @asynccontextmanager
     async def _as_admin(self, context: Context) -> AsyncIterator[None]:
-        async with serving(context, self._keyring) as caller:
+        async with self._serving(context) as caller:
             if not caller.admin:
                 raise Refusal(Reason.NOT_ALLOWED, "this call needs an API key with admin = true")
             yield

@@ -1,8 +1,8 @@
 """What every gRPC call has in common: a caller, and refusals that become statuses."""
 
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
 import grpc
@@ -13,8 +13,9 @@ from google.rpc import status_pb2
 from denoised_server.api.auth import Keyring
 from denoised_server.jobs.callers import Caller
 from denoised_server.jobs.refusals import Reason, Refusal, store_unavailable
-from denoised_server.jobs.times import duration
+from denoised_server.monitoring.monitor import Monitor
 from denoised_server.store.records import StoreUnavailable
+from denoised_server.times import duration
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -40,15 +41,19 @@ _CODES = {
 }
 
 
+Serving = Callable[[Context], AbstractAsyncContextManager[Caller]]
+
+
 @asynccontextmanager
-async def serving(context: Context, keyring: Keyring) -> AsyncIterator[Caller]:
+async def serving(keyring: Keyring, monitor: Monitor, context: Context) -> AsyncIterator[Caller]:
     try:
-        headers = context.invocation_metadata() or ()
-        yield keyring.identify(next((str(v) for k, v in headers if k == "authorization"), None))
-    except Refusal as refusal:
+        headers: dict[str, Any] = dict(context.invocation_metadata() or ())
+        caller = keyring.identify(headers.get("authorization"))
+        yield caller.in_trace(headers.get("traceparent"), headers.get("tracestate"))
+    except (Refusal, StoreUnavailable) as problem:
+        refusal = problem if isinstance(problem, Refusal) else store_unavailable(problem)
+        monitor.refused(refusal.reason)
         await _refuse(context, refusal)
-    except StoreUnavailable as trouble:
-        await _refuse(context, store_unavailable(trouble))
 
 
 async def _refuse(context: Context, refusal: Refusal) -> None:

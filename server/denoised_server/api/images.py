@@ -9,8 +9,7 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError, Message
 
 from denoised.v1 import images_pb2 as pb
-from denoised_server.api.auth import Keyring
-from denoised_server.api.calls import Context, serving
+from denoised_server.api.calls import Context, Serving
 from denoised_server.jobs.callers import Caller
 from denoised_server.jobs.refusals import Refusal, invalid, store_unavailable
 from denoised_server.jobs.service import Jobs
@@ -20,13 +19,13 @@ from denoised_server.store.records import StoreUnavailable
 
 
 class ImageService:
-    def __init__(self, jobs: Jobs, keyring: Keyring, settings: Callable[[], Settings]) -> None:
+    def __init__(self, jobs: Jobs, serving: Serving, settings: Callable[[], Settings]) -> None:
         self._jobs = jobs
-        self._keyring = keyring
+        self._serving = serving
         self._settings = settings
 
     async def Generate(self, _requests: object, context: Context) -> None:
-        async with serving(context, self._keyring) as caller:
+        async with self._serving(context) as caller:
             with self._jobs.stream_slot(caller):
                 # The spec has no name here, so that its uploads do not live as long as the call.
                 stream = await self._jobs.generate(caller, await self._read_spec(context))
@@ -39,7 +38,7 @@ class ImageService:
                     stream.close()
 
     async def WatchJob(self, request: pb.WatchJobRequest, context: Context) -> None:
-        async with serving(context, self._keyring) as caller:
+        async with self._serving(context) as caller:
             with (
                 self._jobs.stream_slot(caller),
                 closing(await self._jobs.watch(caller, request.job_id)) as stream,
@@ -47,42 +46,42 @@ class ImageService:
                 await _write_all(context, stream.events(images=not request.omit_images))
 
     async def ReadImage(self, request: pb.ReadImageRequest, context: Context) -> None:
-        async with serving(context, self._keyring) as caller:
+        async with self._serving(context) as caller:
             with self._jobs.stream_slot(caller):
                 chunks = await self._jobs.read_image(caller, request.job_id, request.image_index)
                 await _write_all(context, chunks)
 
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: Context) -> pb.Job:
-        async with serving(context, self._keyring) as caller:
+        async with self._serving(context) as caller:
             return await self._jobs.submit(caller, _spec_of(request))
 
     async def EstimateJob(self, request: pb.EstimateJobRequest, context: Context) -> pb.Estimate:
-        async with serving(context, self._keyring) as caller:
+        async with self._serving(context) as caller:
             return await self._jobs.estimate(caller, _spec_of(request))
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.Job:
-        async with serving(context, self._keyring) as caller:
+        async with self._serving(context) as caller:
             return await self._jobs.get(caller, request.job_id)
 
     async def UpdateJob(self, request: pb.UpdateJobRequest, context: Context) -> pb.Job:
-        async with serving(context, self._keyring) as caller:
+        async with self._serving(context) as caller:
             return await self._jobs.update(caller, request.job_id, request.update)
 
     async def CancelJob(self, request: pb.CancelJobRequest, context: Context) -> pb.Job:
-        async with serving(context, self._keyring) as caller:
+        async with self._serving(context) as caller:
             return await self._jobs.cancel(caller, request.job_id)
 
     async def DeleteJob(self, request: pb.DeleteJobRequest, context: Context) -> Empty:
-        async with serving(context, self._keyring) as caller:
+        async with self._serving(context) as caller:
             await self._jobs.delete(caller, request.job_id)
             return Empty()
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
-        async with serving(context, self._keyring) as caller:
+        async with self._serving(context) as caller:
             return await self._jobs.search(caller, request)
 
     async def ListModels(self, _request: object, context: Context) -> pb.ListModelsResponse:
-        async with serving(context, self._keyring):
+        async with self._serving(context):
             return pb.ListModelsResponse(models=self._jobs.models())
 
     async def _read_spec(self, context: Context) -> pb.JobSpec:

@@ -2,6 +2,7 @@
 
 import ssl
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -10,6 +11,7 @@ from grpc_reflection.v1alpha import reflection
 from denoised.v1 import admin_pb2, admin_pb2_grpc, images_pb2, images_pb2_grpc
 from denoised_server.api.admin import AdminService
 from denoised_server.api.auth import Keyring
+from denoised_server.api.calls import serving
 from denoised_server.api.images import ImageService
 from denoised_server.errors import OperatorError
 from denoised_server.jobs.runtime import Runtime
@@ -31,10 +33,10 @@ class Listener:
         self.address = self._bind(settings())
 
     async def start(self, runtime: Runtime) -> None:
-        keyring = Keyring(self._settings)
-        images = ImageService(runtime.jobs, keyring, self._settings)
+        serve = partial(serving, Keyring(self._settings), runtime.monitor)
+        images = ImageService(runtime.jobs, serve, self._settings)
         images_pb2_grpc.add_ImageServiceServicer_to_server(images, self._server)
-        admin = AdminService(runtime.admin, keyring, admin_pb2.Stats)
+        admin = AdminService(runtime.admin, serve, runtime.stats)
         admin_pb2_grpc.add_AdminServiceServicer_to_server(admin, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]

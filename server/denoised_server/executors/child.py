@@ -22,12 +22,12 @@ def main() -> None:
     # A service manager signals every process of a service. The server decides when this one stops.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    configure_logs("warning")
 
     pipe: Connection[Any, Any] = Connection(int(sys.argv[1]))
     mailbox: Mailbox = SimpleQueue()
     try:
         blueprint = pipe.recv()
+        configure_logs(blueprint.log_level, blueprint.log_format)
         threading.Thread(target=_fill, args=(mailbox, pipe), daemon=True).start()
         run_executor(blueprint, mailbox, pipe.send)
     finally:

@@ -21,6 +21,8 @@ from denoised_server.executors import messages as m
 
 _log = logging.getLogger(__name__)
 
+_MEASURE_SECONDS = 1
+
 
 @dataclass(frozen=True, slots=True)
 class _ReadDone:
@@ -55,21 +57,35 @@ class _Executor:
         self._order: tuple[str, ...] = ()
         self._started: set[str] = set()
         self._stopped = False
+        self._owes_word = False
+        self._measured_at = 0.0
 
     def run(self) -> None:
         while not self._stopped:
-            runnable = [job for job in self._order if job in self._started]
-            if runnable and self._mailbox.empty():
-                self._advance(runnable)
-            else:
-                self._obey(self._mailbox.get())
+            if self._mailbox.empty():
+                if runnable := [job for job in self._order if job in self._started]:
+                    self._advance(runnable)
+                    continue
+                if self._owes_word:
+                    # Its work was taken away, and silence would look like a hang.
+                    self._owes_word = False
+                    self._emit(m.Reports(()))
+            self._obey(self._mailbox.get())
 
     def _advance(self, jobs: list[str]) -> None:
         reports = self._engine.advance(jobs)
         self._started -= {r.job for r in reports if isinstance(r, Finished | Failed)}
         self._emit(m.Reports(tuple(reports)))
+        self._owes_word = False
+        if time.monotonic() - self._measured_at > _MEASURE_SECONDS:
+            self._measure()
+
+    def _measure(self) -> None:
+        self._measured_at = time.monotonic()
+        self._emit(m.MemoryUsed(self._engine.memory_used_bytes))
 
     def _obey(self, message: m.Command | _ReadDone) -> None:
+        self._owes_word = self._owes_word or isinstance(message, m.Drop | m.Step)
         match message:
             case m.Start(task):
                 self._engine.add(task)
@@ -86,9 +102,12 @@ class _Executor:
                     target=self._read, args=(message,), name="model-reader", daemon=True
                 ).start()
             case _ReadDone():
-                self._emit(self._after_read(message))
+                event = self._after_read(message)
+                self._measure()
+                self._emit(event)
             case m.ForgetModel(key):
                 self._engine.forget(key)
+                self._measure()
             case m.Stop():
                 self._emit(m.Reports(tuple(self._engine.checkpoint())))
                 self._stopped = True

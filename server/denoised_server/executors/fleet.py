@@ -47,8 +47,13 @@ def plan_devices(settings: Settings, hardware: list[str], engine: str) -> dict[s
             speed=settings.speed,
             threads=settings.threads or split,
             host_memory_bytes=host_memory // len(hardware),
+            cache_dir=settings.data_dir / "compiled",
+            max_batch_size=settings.scheduler.max_batch_size,
+            cuda_graphs=settings.cuda_graphs,
         )
-        make_host = partial(host, Blueprint(engine, options))
+        make_host = partial(
+            host, Blueprint(engine, options, settings.log_level, settings.log_format)
+        )
         supervisor = Supervisor(name, make_host, settings.hang_seconds)
         devices[name] = Device(supervisor, sharers[piece], settings.memory.device)
     return devices

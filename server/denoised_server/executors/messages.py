@@ -10,12 +10,15 @@ from denoised_server.engine.interface import (
     Task,
     WarmUp,
 )
+from denoised_server.logs import LogFormat
 
 
 @dataclass(frozen=True, slots=True)
 class Blueprint:
     engine: str  # "module:class", so that only the executor pays for importing it
     options: EngineOptions
+    log_level: str
+    log_format: LogFormat
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +80,11 @@ class Ready:
 
 
 @dataclass(frozen=True, slots=True)
+class MemoryUsed:
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class Reports:
     reports: tuple[Report, ...]
 
@@ -107,4 +115,4 @@ class Ended:
     cause: str
 
 
-Event = Ready | Reports | ModelRead | ModelPlaced | ModelFailed | Ended
+Event = Ready | MemoryUsed | Reports | ModelRead | ModelPlaced | ModelFailed | Ended

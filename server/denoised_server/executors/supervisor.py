@@ -14,7 +14,8 @@ _log = logging.getLogger(__name__)
 
 _FIRST_BACK_OFF = 0.25
 _LONGEST_BACK_OFF = 30.0
-_LOAD_PATIENCE = 10  # placing and warming a model may hold jobs up this many times as long
+_STEADY_SECONDS = 600
+_LOAD_PATIENCE = 10  # starting, or placing and warming a model, may take this many times as long
 
 
 class Supervisor:
@@ -28,13 +29,16 @@ class Supervisor:
     ) -> None:
         self.name = name
         self.stuck = False  # its thread hangs, and only a restart of the server can end that
+        self.memory_bytes = 0
+        self.memory_used_bytes = 0
         self._make_host = make_host
         self._hang_seconds = hang_seconds
         self._host: Host | None = None
         self._back_off = _FIRST_BACK_OFF
         self._stopping = False
         self._hung = False
-        self._quiet_since = 0.0
+        self._owed_since: float | None = None  # it has had work, and has said nothing since
+        self._loading_since: float | None = None  # likewise, for starting or placing a model
         self._order: tuple[str, ...] = ()
         self._started: set[str] = set()
         self._placing: set[str] = set()
@@ -44,9 +48,11 @@ class Supervisor:
         """The jobs that the executor is working on, or was when it ended."""
         return [job for job in self._order if job in self._started]
 
+    def unreported_seconds(self) -> float:
+        """How long it has been on its present piece of work."""
+        return time.monotonic() - self._owed_since if self._owed_since else 0
+
     def send(self, command: m.Command) -> None:
-        if not self.stepping:
-            self._quiet_since = time.monotonic()
         match command:
             case m.Start(task):
                 self._started.add(task.id)
@@ -56,7 +62,10 @@ class Supervisor:
                 self._started.discard(job)
             case m.PlaceModel(key):
                 self._placing.add(key)
+                self._loading_since = time.monotonic()
         if self._host:
+            if self._owed_since is None and not self._started.isdisjoint(self._order):
+                self._owed_since = time.monotonic()
             self._host.send(command)
 
     def stop(self) -> None:
@@ -66,21 +75,24 @@ class Supervisor:
 
     async def run(self, listener: Callable[[m.Event], None]) -> None:
         while not self._stopping:
+            began, ended = time.monotonic(), asyncio.Event()
             try:
-                await self._run_once(listener)
+                await self._run_once(listener, ended)
             finally:
+                ended.set()  # a thread cannot be killed, but nothing more is heard from it
                 if self._host:
                     self._host.kill()
                 self._host = None
             if self.stuck or self._stopping:
                 return
+            if time.monotonic() - began > _STEADY_SECONDS:
+                self._back_off = _FIRST_BACK_OFF
             await asyncio.sleep(self._back_off)
             _log.warning("restarting the executor on %s", self.name)
             self._back_off = min(2 * self._back_off, _LONGEST_BACK_OFF)
 
-    async def _run_once(self, listener: Callable[[m.Event], None]) -> None:
+    async def _run_once(self, listener: Callable[[m.Event], None], ended: asyncio.Event) -> None:
         loop = asyncio.get_running_loop()
-        ended = asyncio.Event()
 
         def receive(event: m.Event) -> None:
             if ended.is_set():
@@ -97,6 +109,7 @@ class Supervisor:
                 loop.call_soon_threadsafe(receive, event)
 
         self._order, self._started, self._placing, self._hung = (), set(), set(), False
+        self._loading_since = time.monotonic()
         try:
             self._host = self._make_host(emit)
         except OSError as error:
@@ -113,11 +126,11 @@ class Supervisor:
         return None
 
     def _is_overdue(self) -> bool:
-        patience = self._hang_seconds * (_LOAD_PATIENCE if self._placing else 1)
-        return bool(self.stepping) and time.monotonic() - self._quiet_since > patience
+        if self._loading_since:
+            return time.monotonic() - self._loading_since > _LOAD_PATIENCE * self._hang_seconds
+        return self.unreported_seconds() > self._hang_seconds
 
     def _observe(self, event: m.Event) -> None:
-        self._quiet_since = time.monotonic()
         match event:
             case m.Reports(reports):
                 for report in reports:
@@ -126,3 +139,13 @@ class Supervisor:
                         self._back_off = _FIRST_BACK_OFF
             case m.ModelPlaced(key) | m.ModelFailed(key):
                 self._placing.discard(key)
+            case m.Ready():
+                self.memory_bytes = event.memory_bytes
+            case m.MemoryUsed():
+                self.memory_used_bytes = event.bytes
+            case m.Ended():
+                self.memory_used_bytes = 0
+        now = time.monotonic()
+        is_idle = isinstance(event, m.Ended) or self._started.isdisjoint(self._order)
+        self._owed_since = None if is_idle else now
+        self._loading_since = now if self._placing else None

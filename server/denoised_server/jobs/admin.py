@@ -46,7 +46,9 @@ class Admin:
         if not name:
             raise Refusal(Reason.MODEL_NOT_FOUND, "name the model to unload")
         async with self._one_at_a_time:
-            self._catalog.unload(self._catalog.find(name).name)
+            name = self._catalog.find(name).name
+            if self._catalog.get(name):  # it may be served only by other replicas
+                self._catalog.unload(name)
 
     async def reread_settings(self) -> None:
         """Keys and weights change at once, and then the models follow the file."""
@@ -56,7 +58,7 @@ class Admin:
             _log.error("the settings stay as they were: %s", error)
             return
         self._settings.adopt(settings)
-        configure_logs(settings.log_level)
+        configure_logs(settings.log_level, settings.log_format)
         self._pool.shell.change().set_policy(settings.policy(), self._pool.shell.now())
         async with self._one_at_a_time:
             await self._follow_models()

@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from denoised.v1 import images_pb2 as pb
@@ -16,9 +17,12 @@ from denoised_server.jobs.models import ServedModel
 from denoised_server.jobs.pool import Pool
 from denoised_server.jobs.refusals import Reason, Refusal, quote
 from denoised_server.jobs.validation import resolve
+from denoised_server.monitoring.monitor import Monitor
 from denoised_server.settings import ModelSettings, Settings
 
 _log = logging.getLogger(__name__)
+
+_MAX_LOSSES = 3
 
 
 @dataclass(slots=True)
@@ -33,19 +37,21 @@ class _Trial:
 
 
 class Catalog:
-    def __init__(self, pool: Pool, settings: Callable[[], Settings]) -> None:
+    def __init__(self, pool: Pool, monitor: Monitor, settings: Callable[[], Settings]) -> None:
         self.default_name = next(iter(settings().served_models()))
-        # Told which queued jobs have lost their model, and its name.
-        self.on_unloaded: Callable[[list[str], str], None] = lambda jobs, name: None
-        # Told the old and the new key when queued jobs move to a new version.
-        self.on_replaced: Callable[[str, str], None] = lambda old, new: None
+        # Told which queued jobs have lost their model.
+        self.on_unloaded: Callable[[list[str]], None] = lambda jobs: None
+        self.elsewhere: Mapping[str, ServedModel] = {}  # by name: what other replicas serve
         self._pool = pool
+        self._monitor = monitor
         self._settings = settings
         self._served: dict[str, ServedModel] = {}  # by name
         self._versions: dict[str, ServedModel] = {}  # by key; also those on trial or retired
         self._retired: set[str] = set()
         self._placing: dict[str, str] = {}  # device to key
         self._last_load: dict[tuple[str, str], tuple[float, float]] = {}  # began, ended
+        self._held: dict[str, set[str]] = {device: set() for device in pool.devices}  # keys
+        self._losses: Counter[str] = Counter()  # of executors, in a row, while placing that key
         self._trial: _Trial | None = None
         self._numbers = itertools.count(1)
         self._one_at_a_time = asyncio.Lock()
@@ -60,19 +66,29 @@ class Catalog:
         return self._served.get(name)
 
     def find(self, name: str) -> ServedModel:
+        """A model that jobs can ask for, here or on another replica."""
         name = name or self.default_name
-        if (found := names.find(name, self._served)) is None:
-            served = ", ".join(self._served) or "none"
+        if model := self._served.get(name):
+            return model
+        offered = {**self.elsewhere, **self._served}
+        if (found := names.find(name, offered)) is None:
+            served = ", ".join(offered) or "none"
             message = f"model {quote(name)} is not served here; the models are: {served}"
             raise Refusal(Reason.MODEL_NOT_FOUND, message)
-        return self._served[found]
+        return offered[found]
 
     def is_loading(self, key: str) -> bool:
         return key in self._placing.values()
 
-    def loading_seconds(self, device: str, key: str, since: float) -> float:
-        began, ended = self._last_load.get((device, key), (0, 0))
-        return max(0, ended - max(began, since))
+    def last_load(self, device: str, key: str) -> tuple[float, float]:
+        """When it began and ended, on the scheduler's clock."""
+        return self._last_load.get((device, key), (0, 0))
+
+    def held_by(self, device: str) -> list[str]:
+        return sorted(self._versions[key].name for key in self._held[device])
+
+    def loading_on(self, device: str) -> str:
+        return self._versions[key].name if (key := self._placing.get(device)) else ""
 
     async def load(self, name: str, settings: ModelSettings) -> ServedModel:
         """Serve this version once it is warm. Until then, and if it fails, nothing changes."""
@@ -89,7 +105,6 @@ class Catalog:
                 self._trial = None
             if old := self._served.get(name):
                 self._pool.shell.change().replace_model(old.key, model.key, self._pool.shell.now())
-                self.on_replaced(old.key, model.key)
                 self._retire(old.key)
             self._served[name] = model
             self._pool.announce_change()
@@ -98,7 +113,7 @@ class Catalog:
 
     def unload(self, name: str) -> None:
         key = self._served.pop(name).key
-        self.on_unloaded(self._pool.shell.change().remove_model(key, self._pool.shell.now()), name)
+        self.on_unloaded(self._pool.shell.change().remove_model(key, self._pool.shell.now()))
         self._retire(key)
         self._pool.announce_change()
         _log.info("model %s is unloaded", name)
@@ -114,6 +129,7 @@ class Catalog:
             self._retired.remove(key)
             for device in pool.devices:
                 self._last_load.pop((device, key), None)
+                self._held[device].discard(key)
                 pool.send(device, m.ForgetModel(key))
 
     async def _try(self, trial: _Trial, name: str, settings: ModelSettings) -> ServedModel:
@@ -161,13 +177,14 @@ class Catalog:
     def _apply(self, decision: Decision) -> None:
         if isinstance(decision, Load):
             self._placing[decision.device] = decision.model
+            self._held[decision.device] -= set(decision.evict)
             source = self._versions[decision.model].settings.to_source()
             self._pool.send(decision.device, m.PlaceModel(decision.model, source, decision.evict))
 
     def _receive(self, device: str, event: m.Event) -> None:
         trial = self._trial
         match event:
-            case m.Reports() | m.Ready():
+            case m.Reports() | m.Ready() | m.MemoryUsed():
                 return
             case m.ModelRead(key, info) if trial and trial.key == key:
                 trial.info = info
@@ -178,16 +195,36 @@ class Catalog:
             case m.ModelFailed():
                 self._failed(device, event)
             case m.Ended():
+                self._held[device].clear()
                 key_lost = self._placing.pop(device, None)
                 # Not tried again: loading it may be what killed the executor.
                 if trial and (key_lost == trial.key or (device == trial.reader and not trial.info)):
                     trial.problem = self._pool.last_loss
+                elif key_lost:
+                    self._count_loss(key_lost)
         self.free_retired()
+
+    def _count_loss(self, key: str) -> None:
+        self._losses[key] += 1
+        if self._losses[key] >= _MAX_LOSSES:
+            model = self._versions[key]
+            _log.error("loading model %s keeps ending its executor", model.name)
+            self._give_up(model)
+
+    def _give_up(self, model: ServedModel) -> None:
+        if self._served.get(model.name) is model:
+            self.unload(model.name)
+        else:
+            shell = self._pool.shell
+            self.on_unloaded(shell.change().remove_model(model.key, shell.now()))
 
     def _placed(self, device: str, event: m.ModelPlaced) -> None:
         del self._placing[device]
         now, warm, info = self._pool.shell.now(), event.warm_up, self._versions[event.key].info
         self._last_load[device, event.key] = (now - event.seconds, now)
+        self._held[device].add(event.key)
+        self._losses.pop(event.key, None)
+        self._monitor.loaded(device, self._versions[event.key].name, event.seconds)
         calibration = Calibration(
             Shape(event.key, info.width, info.height),
             rows=warm.rows,
@@ -210,11 +247,8 @@ class Catalog:
             self._trial.problem = event.message
         elif model := self._versions.get(event.key):
             _log.error("cannot load model %s on %s: %s", model.name, device, event.message)
-            if hopeless and self._served.get(model.name) is model:
-                self.unload(model.name)
-            elif hopeless:
-                jobs = self._pool.shell.change().remove_model(model.key, self._pool.shell.now())
-                self.on_unloaded(jobs, model.name)
+            if hopeless:
+                self._give_up(model)
 
 
 def _load_failed(name: str, problem: str | None) -> Refusal:

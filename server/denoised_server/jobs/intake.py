@@ -15,17 +15,23 @@ from denoised_server.jobs import plans, refusals, validation
 from denoised_server.jobs.archive import Archive
 from denoised_server.jobs.callers import Caller
 from denoised_server.jobs.catalog import Catalog
-from denoised_server.jobs.dispatcher import Dispatcher, as_message
-from denoised_server.jobs.live import LiveJob, new_job_id
+from denoised_server.jobs.dispatcher import Dispatcher
+from denoised_server.jobs.live import LiveJob, as_message, new_job_id
 from denoised_server.jobs.pool import Pool
+from denoised_server.jobs.records import view_of
 from denoised_server.jobs.refusals import Reason, Refusal
 from denoised_server.jobs.roster import Roster
-from denoised_server.jobs.times import timestamp
+from denoised_server.jobs.sharing import Sharing
 from denoised_server.jobs.uploads import Uploads
+from denoised_server.monitoring.monitor import Monitor
 from denoised_server.settings import Settings
-from denoised_server.store.records import StoreUnavailable
-from denoised_server.store.sqlite import SqliteStore
+from denoised_server.store.interface import Store
+from denoised_server.store.records import CapReached, KeyTaken, QueueCaps, StoreUnavailable
 from denoised_server.tasks import Tasks
+from denoised_server.times import set_seconds
+
+_KEY_TRIES = 4
+_UPLOADS_AT_ONCE = 16  # of the largest size, waiting in memory for a decoder
 
 
 @contextmanager
@@ -51,12 +57,14 @@ class Intake:
     def __init__(
         self,
         *,
-        store: SqliteStore,
+        store: Store,
         archive: Archive,
         roster: Roster,
         pool: Pool,
         catalog: Catalog,
         dispatcher: Dispatcher,
+        sharing: Sharing,
+        monitor: Monitor,
         writes: Tasks,
         settings: Callable[[], Settings],
     ) -> None:
@@ -67,11 +75,14 @@ class Intake:
         self._pool = pool
         self._catalog = catalog
         self._dispatcher = dispatcher
+        self._sharing = sharing
+        self._monitor = monitor
         self._writes = writes
         self._settings = settings
         self._key_locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         # Few threads, because one photo can take hundreds of megabytes while it is decoded.
         self._decoders = ThreadPoolExecutor(2, "uploads")
+        self._undecoded_bytes = 0
 
     def check_open(self) -> None:
         if self.closed:
@@ -86,7 +97,7 @@ class Intake:
     async def accept(self, caller: Caller, sent: pb.JobSpec, *, detach: bool) -> LiveJob | pb.Job:
         """A live job, which may not be stored yet, or the ended one that has the spec's key.
 
-        It never waits once the job exists, so a caller that is cancelled cannot lose track of one.
+        A caller that is cancelled in here leaves no undetached job behind.
         """
         validation.check_lengths(sent, self._settings().limits)
         if not (key := sent.idempotency_key):
@@ -96,22 +107,38 @@ class Intake:
         else:
             digest = _digest(sent)
         async with self._key_locks.setdefault((caller.tenant, key), asyncio.Lock()):
-            earlier = await self._find(caller.tenant, key, digest)
-            return earlier or await self._create(caller, sent, digest, detach)
+            for _ in range(_KEY_TRIES):
+                if earlier := await self._find(caller.tenant, key, digest):
+                    return earlier
+                job = await self._create(caller, sent, digest, detach)
+                if not self._sharing.is_shared or await self._keeps_key(job):
+                    return job
+        raise refusals.store_unavailable("other replicas keep taking this idempotency_key")
+
+    async def _keeps_key(self, job: LiveJob) -> bool:
+        try:
+            return not isinstance(await job.storing_problem(), KeyTaken)
+        except asyncio.CancelledError:
+            if not job.spec.detach:
+                self._dispatcher.end(job, None)
+            raise
 
     async def _find(self, tenant: str, key: str, digest: bytes) -> LiveJob | pb.Job | None:
-        if job := self._roster.by_key(tenant, key):
-            if not job.ending:
-                _check_same(job.id, job.spec_digest, digest)
-                return job
+        if (job := self._roster.by_key(tenant, key)) and job.ending:
             await self._archive.wait_for(job.ending)  # its end may free the key
+        elif job and not self._sharing.is_shared:
+            _check_same(job.id, job.spec_digest, digest)
+            return job
         if (record := await self._store.get_by_key(tenant, key)) is None:
             return None
         if record.expire_time is not None and record.expire_time <= time.time():
             await self._store.delete(record.id)
             return None
         _check_same(record.id, record.spec_digest, digest)
-        return pb.Job.FromString(record.body)
+        if record.expire_time is not None:
+            return view_of(record)
+        await self._sharing.catch_up()
+        return self._roster.jobs.get(record.id)  # if it has just ended, the next try finds that
 
     async def _prepare(
         self, caller: Caller, sent: pb.JobSpec
@@ -121,41 +148,72 @@ class Intake:
         if not (uploads := Uploads(sent, settings.limits)):
             return validation.resolve(sent, caller, model, settings), {}
         loop = asyncio.get_running_loop()
-        input_size = await loop.run_in_executor(self._decoders, uploads.measure)
-        spec = validation.resolve(sent, caller, model, settings, input_size)
-        size = (spec.width, spec.height)
-        return spec, await loop.run_in_executor(self._decoders, uploads.to_files, size)
+        with self._holding(uploads.bytes, _UPLOADS_AT_ONCE * settings.limits.max_upload_bytes):
+            input_size = await loop.run_in_executor(self._decoders, uploads.measure)
+            spec = validation.resolve(sent, caller, model, settings, input_size)
+            size = (spec.width, spec.height)
+            return spec, await loop.run_in_executor(self._decoders, uploads.to_files, size)
+
+    @contextmanager
+    def _holding(self, size: int, limit: int) -> Iterator[None]:
+        if self._undecoded_bytes + size > limit:
+            raise Refusal(
+                Reason.QUEUE_FULL,
+                f"{limit} bytes of input images are waiting to be decoded; try again soon",
+                retry_after=1,
+                facts={"scope": "bytes", "limit": limit},
+            )
+        self._undecoded_bytes += size
+        try:
+            yield
+        finally:
+            self._undecoded_bytes -= size
 
     async def _create(
         self, caller: Caller, sent: pb.JobSpec, digest: bytes, detach: bool
     ) -> LiveJob:
         spec, files = await self._prepare(caller, sent)
         self.check_open()
-        if trouble := self._archive.trouble:
+        if trouble := self._sharing.trouble or self._archive.trouble:
             raise refusals.store_unavailable(trouble)
         spec.detach = spec.detach or detach
         view = pb.Job(
             id=new_job_id(),
             spec=spec,
-            progress=pb.Progress(total_steps=validation.total_steps(spec)),
             warnings=validation.warnings_for(spec, self._catalog.find(spec.model)),
-            create_time=timestamp(time.time()),
         )
-        job = LiveJob(view, caller.tenant, digest)
+        view.progress.total_steps = validation.total_steps(spec)
+        set_seconds(view.create_time, time.time())
+        job = LiveJob(view, caller.tenant, digest, caller.trace)
         with scheduler_refusals():
             self._dispatcher.enqueue(job)
         self._roster.add(job)
         job.storing = self._writes.spawn(self._insert(job, files))
         return job
 
-    async def _insert(self, job: LiveJob, files: Mapping[str, bytes]) -> StoreUnavailable | None:
+    async def _insert(self, job: LiveJob, files: Mapping[str, bytes]) -> Exception | None:
         try:
-            await self._archive.insert(job, files)
-        except StoreUnavailable as trouble:
-            error = pb.JobError(reason=Reason.STORE_UNAVAILABLE, message=str(trouble))
-            self._dispatcher.end(job, error)
-            return trouble
+            await self._archive.insert(job, files, self._caps(job.tenant))
+        except (StoreUnavailable, KeyTaken, CapReached) as problem:
+            self._dispatcher.end(job, None)
+            return _full(problem) if isinstance(problem, CapReached) else problem
+        self._monitor.accepted(job.spec)
         return None
+
+    def _caps(self, tenant: str) -> QueueCaps:
+        settings = self._settings()
+        scheduler, own = settings.scheduler, settings.tenants.get(tenant)
+        for_tenant = (own and own.max_queued) or scheduler.max_queued_per_tenant
+        return QueueCaps(scheduler.max_queued, for_tenant, scheduler.max_queued_per_user)
+
+
+def _full(cap: CapReached) -> Refusal:
+    return Refusal(
+        Reason.QUEUE_FULL,
+        f"the {cap.scope}'s queue is full, at {cap.limit} jobs across all replicas; try again soon",
+        retry_after=1,
+        facts={"scope": cap.scope, "limit": cap.limit},
+    )
 
 
 def _digest(sent: pb.JobSpec) -> bytes:

@@ -1,11 +1,13 @@
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from denoised.v1 import images_pb2 as pb
 from denoised_server.engine.interface import ModelInfo
 from denoised_server.settings import Limits, ModelSettings
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ServedModel:
     """One version of a model: what its engine found, under what the operator set."""
 
@@ -21,8 +23,12 @@ class ServedModel:
         return min(self.settings.max_steps or limits.max_steps, self.info.max_steps)
 
     def defaults(self) -> pb.JobSpec:
+        return pb.JobSpec.FromString(self._defaults)
+
+    @cached_property
+    def _defaults(self) -> bytes:
         info = self.info
-        own = {
+        own: dict[str, Any] = {
             "width": info.width,
             "height": info.height,
             "steps": info.steps,
@@ -30,7 +36,8 @@ class ServedModel:
             "sampler": info.sampler,
         }
         chosen = own | self.settings.defaults.model_dump(exclude_none=True)
-        return pb.JobSpec(model=self.name, image_count=1, output_format="png", **chosen)
+        spec = pb.JobSpec(model=self.name, image_count=1, output_format="png", **chosen)
+        return spec.SerializeToString()
 
     def describe(self, limits: Limits) -> pb.Model:
         return pb.Model(

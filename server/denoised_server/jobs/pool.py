@@ -10,13 +10,15 @@ from denoised_scheduler.shell import Shell
 from denoised_scheduler.values import Decision, Policy
 from denoised_server.executors import messages as m
 from denoised_server.executors.fleet import Device
+from denoised_server.monitoring.monitor import Monitor
 from denoised_server.tasks import Tasks
 
 _log = logging.getLogger(__name__)
 
 
 class Pool:
-    def __init__(self, devices: Mapping[str, Device], policy: Policy) -> None:
+    def __init__(self, devices: Mapping[str, Device], policy: Policy, monitor: Monitor) -> None:
+        self._monitor = monitor
         self.devices = devices
         self.scheduler = Scheduler(policy)  # for questions; events go through `shell`
         self.shell = Shell(self.scheduler, self._apply)
@@ -74,7 +76,8 @@ class Pool:
                     self.shell.change().remove_device(device, self.shell.now())
                     if not self.stopping:
                         _log.error("%s", self.last_loss)
+                        self._monitor.metrics.losses.labels(device).inc()
         for listener in self.event_listeners:
             listener(device, event)
-        if not isinstance(event, m.Reports):
+        if not isinstance(event, m.Reports | m.MemoryUsed):
             self.announce_change()

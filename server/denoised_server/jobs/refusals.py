@@ -38,6 +38,11 @@ class Refusal(Exception):
         self.retry_after = retry_after
         self.facts = {name: str(value) for name, value in (facts or {}).items()}
 
+    def __copy__(self) -> "Refusal":
+        return Refusal(
+            self.reason, str(self), field=self.field, retry_after=self.retry_after, facts=self.facts
+        )
+
 
 def invalid(field: str, problem: str) -> Refusal:
     return Refusal(Reason.INVALID_SPEC, f"{field} {problem}", field=field)

@@ -1,24 +1,22 @@
 """A finished job's image files."""
 
 import json
-from collections.abc import AsyncIterator
-
-from google.protobuf.json_format import MessageToDict
+from collections.abc import AsyncIterator, Mapping
 
 from denoised.v1 import images_pb2 as pb
 from denoised_server.engine.interface import Finished
 from denoised_server.jobs.outputs import MIME_TYPES, encode_image
 from denoised_server.jobs.refusals import job_not_found
-from denoised_server.store.sqlite import SqliteStore
+from denoised_server.store.interface import Store
 
 CHUNK_BYTES = 768 << 10
 _LONGEST_DESCRIPTION = 30_000  # a JPEG's whole EXIF block must fit in 64 KB
 
 # What it takes to draw the image again, and nothing about who asked for it.
-_EMBEDDED_FIELDS = (
+_EMBEDDED_FIELDS = {
     *("prompt", "negative_prompt", "model", "width", "height", "steps"),
-    *("guidance_scale", "sampler", "strength", "loras", "controls"),
-)
+    *("guidance_scale", "sampler", "strength"),
+}
 
 
 def image_file(index: int) -> str:
@@ -50,9 +48,14 @@ def encode_results(
     return infos, files
 
 
-async def read_chunks(store: SqliteStore, job: pb.Job, index: int) -> AsyncIterator[pb.ImageChunk]:
-    """From disk, one at a time, so that a stalled reader holds no more than a chunk."""
+async def read_chunks(
+    store: Store, job: pb.Job, index: int, at_hand: Mapping[str, bytes] | None = None
+) -> AsyncIterator[pb.ImageChunk]:
+    """From the store, one at a time, so that a stalled reader holds no more than a chunk."""
     info = job.images[index]
+    if at_hand:
+        yield pb.ImageChunk(image_index=index, data=at_hand[image_file(index)], info=info)
+        return
     for offset in range(0, info.size_bytes, CHUNK_BYTES):
         data = await store.read_file(job.id, image_file(index), offset, CHUNK_BYTES)
         if not data:
@@ -61,8 +64,11 @@ async def read_chunks(store: SqliteStore, job: pb.Job, index: int) -> AsyncItera
 
 
 def _describe(spec: pb.JobSpec, seed: int) -> str:
-    fields = MessageToDict(spec, preserving_proto_field_name=True)
-    chosen = {name: fields[name] for name in _EMBEDDED_FIELDS if name in fields} | {"seed": seed}
+    chosen = {f.name: value for f, value in spec.ListFields() if f.name in _EMBEDDED_FIELDS}
+    for name in ("loras", "controls"):
+        if adapters := getattr(spec, name):
+            chosen[name] = [{"name": adapter.name, "scale": adapter.scale} for adapter in adapters]
+    chosen["seed"] = seed
     text = json.dumps(chosen, ensure_ascii=False)
     if len(text.encode()) > _LONGEST_DESCRIPTION:
         text = json.dumps({k: v for k, v in chosen.items() if not k.endswith("prompt")})

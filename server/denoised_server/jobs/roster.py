@@ -1,25 +1,26 @@
 """The jobs that have not ended, and how each one leaves."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Mapping
 
 from denoised.v1 import images_pb2 as pb
-from denoised_server.jobs import states
 from denoised_server.jobs.archive import Archive, Outcome
+from denoised_server.jobs.journal import Journal
 from denoised_server.jobs.live import LiveJob
-from denoised_server.jobs.times import seconds_of
-from denoised_server.settings import Settings
+from denoised_server.monitoring.tracing import Tracing
 from denoised_server.tasks import Tasks
-
-_log = logging.getLogger(__name__)
 
 
 class Roster:
-    def __init__(self, archive: Archive, writes: Tasks, settings: Callable[[], Settings]) -> None:
+    def __init__(
+        self, archive: Archive, journal: Journal, tracing: Tracing | None, writes: Tasks
+    ) -> None:
+        # Told of a job whose end was refused, because another replica has taken it.
+        self.on_reprieved: Callable[[LiveJob], None] = lambda job: None
         self._archive = archive
+        self._journal = journal
+        self._tracing = tracing
         self._writes = writes
-        self._settings = settings
         self._by_id: dict[str, LiveJob] = {}
         self._by_key: dict[tuple[str, str], LiveJob] = {}
 
@@ -34,32 +35,34 @@ class Roster:
         self._by_id[job.id] = job
         if job.spec.idempotency_key:
             self._by_key[job.tenant, job.spec.idempotency_key] = job
+        if self._tracing:
+            job.trace = self._tracing.for_job(job.id, job.caller_trace)
 
-    def end(self, job: LiveJob, outcome: Outcome) -> asyncio.Task[pb.Job]:
+    def end(self, job: LiveJob, outcome: Outcome) -> asyncio.Future[pb.Job | None]:
         """The first outcome wins. Nobody hears of it until it is stored."""
         if job.ending is None:
-            job.ending = self._writes.spawn(self._end(job, outcome))
+            job.ending = self._writes.spawn(self._end(job, job.attempt, outcome))
         return job.ending
 
-    async def _end(self, job: LiveJob, outcome: Outcome) -> pb.Job:
-        ended = await self._archive.finish(job, outcome)
-        job.move(ended.state)
-        del self._by_id[job.id]
-        self._by_key.pop((job.tenant, job.spec.idempotency_key), None)
-        job.publish(finished=ended)
-        if _log.isEnabledFor(logging.INFO):
-            _log.info("%s", self._summary(job, ended))
+    def ended_elsewhere(self, job: LiveJob, ended: pb.Job) -> None:
+        job.ending = asyncio.get_running_loop().create_future()
+        job.ending.set_result(ended)
+        self._remove(job, ended)
+
+    async def _end(self, job: LiveJob, attempt: int, outcome: Outcome) -> pb.Job | None:
+        ended, is_ours = await self._archive.finish(job, attempt, outcome)
+        if ended is None:
+            job.ending = None
+            self.on_reprieved(job)
+            return None
+        self._remove(job, ended)
+        if is_ours:
+            self._journal.ended(job, ended)
         return ended
 
-    def _summary(self, job: LiveJob, ended: pb.Job) -> str:
-        wall = seconds_of(ended.finish_time) - seconds_of(ended.create_time)
-        parts = [
-            f"{job.id} {states.name_of(ended.state)}",
-            f"tenant={job.tenant!r} class={job.spec.priority} model={job.spec.model}",
-            f"seconds={wall:.3f} queued={seconds_of(ended.timings.queued):.3f}",
-        ]
-        if ended.error.reason:
-            parts.append(f"reason={ended.error.reason} message={ended.error.message!r}")
-        if self._settings().log_prompts:
-            parts.append(f"prompt={job.spec.prompt!r}")
-        return " ".join(parts)
+    def _remove(self, job: LiveJob, ended: pb.Job) -> None:
+        job.state = ended.state
+        del self._by_id[job.id]
+        if self._by_key.get(key := (job.tenant, job.spec.idempotency_key)) is job:
+            del self._by_key[key]
+        job.publish(finished=ended)

@@ -1,47 +1,67 @@
 """The jobs layer as a whole: how its parts fit, and how it starts and stops."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 
 from denoised_server.errors import OperatorError
 from denoised_server.executors.fleet import Device
-from denoised_server.jobs import refusals, states
+from denoised_server.jobs import refusals
 from denoised_server.jobs.admin import Admin
+from denoised_server.jobs.alone import Alone
 from denoised_server.jobs.archive import Archive
 from denoised_server.jobs.catalog import Catalog
-from denoised_server.jobs.dispatcher import MAX_CRASHES, Dispatcher, crashed_too_often, model_gone
+from denoised_server.jobs.dispatcher import Dispatcher
 from denoised_server.jobs.intake import Intake
-from denoised_server.jobs.live import LiveJob
+from denoised_server.jobs.journal import Journal
 from denoised_server.jobs.pool import Pool
+from denoised_server.jobs.reports import Reports
 from denoised_server.jobs.roster import Roster
 from denoised_server.jobs.service import Jobs
+from denoised_server.jobs.sharing import Sharing
+from denoised_server.jobs.stats import LiveView
 from denoised_server.jobs.ticker import keep_watchers_informed
-from denoised_server.jobs.times import seconds_of
 from denoised_server.jobs.webhooks import Courier
+from denoised_server.monitoring.metrics import Gauges
+from denoised_server.monitoring.monitor import Monitor
+from denoised_server.monitoring.tracing import Tracing
 from denoised_server.settings_sources import CurrentSettings
 from denoised_server.store.sqlite import SqliteStore
 from denoised_server.tasks import Tasks
 
-_log = logging.getLogger(__name__)
-
 
 class Runtime:
     def __init__(
-        self, store: SqliteStore, devices: Mapping[str, Device], settings: CurrentSettings
+        self,
+        store: SqliteStore,
+        devices: Mapping[str, Device],
+        tracing: Tracing | None,
+        settings: CurrentSettings,
+        *,
+        jobs_can_crash_server: bool,
     ) -> None:
         self._store = store
         self._settings = settings
-        self._writes = Tasks()
+        self._writes = writes = Tasks()
         self._chores = Tasks()
-        self._courier = Courier(store, settings)
-        self._archive = archive = Archive(store, self._courier, settings)
-        self._roster = roster = Roster(archive, self._writes, settings)
-        self.pool = pool = Pool(devices, settings().policy())
-        self._catalog = catalog = Catalog(pool, settings)
-        self._dispatcher = dispatcher = Dispatcher(pool, catalog, roster, archive, self._writes)
+        self.monitor = monitor = Monitor()
+        self._courier = Courier(store, monitor, tracing, settings)
+        self._archive = archive = Archive(store, self._courier, monitor, writes, settings)
+        self._roster = roster = Roster(archive, Journal(monitor, settings), tracing, writes)
+        self.pool = pool = Pool(devices, settings().policy(), monitor)
+        self._catalog = catalog = Catalog(pool, monitor, settings)
+        self._dispatcher = dispatcher = Dispatcher(pool, catalog, roster, archive)
+        Reports(pool, dispatcher, archive, monitor, writes)
+        self._sharing: Sharing = Alone(
+            store=store,
+            archive=archive,
+            roster=roster,
+            catalog=catalog,
+            dispatcher=dispatcher,
+            jobs_can_crash_server=jobs_can_crash_server,
+            settings=settings,
+        )
         self._intake = intake = Intake(
             store=store,
             archive=archive,
@@ -49,7 +69,9 @@ class Runtime:
             pool=pool,
             catalog=catalog,
             dispatcher=dispatcher,
-            writes=self._writes,
+            sharing=self._sharing,
+            monitor=monitor,
+            writes=writes,
             settings=settings,
         )
         self.jobs = Jobs(
@@ -59,9 +81,20 @@ class Runtime:
             catalog=catalog,
             dispatcher=dispatcher,
             intake=intake,
+            sharing=self._sharing,
             settings=settings,
         )
         self.admin = Admin(pool, catalog, intake, settings)
+        self.stats = LiveView(
+            monitor=monitor,
+            pool=pool,
+            catalog=catalog,
+            roster=roster,
+            archive=archive,
+            sharing=self._sharing,
+            settings=settings,
+        ).stats
+        monitor.metrics.registry.register(Gauges(self.stats))
 
     @property
     def is_serving(self) -> bool:
@@ -69,22 +102,11 @@ class Runtime:
         can_work = bool(self.pool.warm and self._catalog.models())
         return can_work and not stuck and not self._intake.closed
 
-    async def recover(self, *, jobs_can_crash_server: bool) -> None:
-        """Bring back the stored jobs, so that they can be watched while the models load."""
-        await self._store.delete_orphans()
-        for record in await self._store.unfinished():
-            job = LiveJob.from_record(record)
-            self._roster.add(job)
-            if record.state == states.RUNNING and jobs_can_crash_server:
-                job.crashes += 1
-            if not job.spec.detach:
-                self._roster.end(job, None)
-            elif job.crashes >= MAX_CRASHES:
-                self._roster.end(job, crashed_too_often())
-            elif record.state != job.state:
-                self._writes.spawn(self._archive.save_if_possible(job))
+    async def recover(self) -> None:
+        await self._sharing.recover()
         self._chores.spawn(self._courier.run())
         self._chores.spawn(self._archive.sweep())
+        self._chores.spawn(self.monitor.watch_loop())
         self._chores.spawn(keep_watchers_informed(self._roster, self._dispatcher))
 
     async def start(self) -> None:
@@ -98,11 +120,7 @@ class Runtime:
                 await self._catalog.load(name, model)
         except refusals.Refusal as refusal:
             raise OperatorError(str(refusal)) from None
-        recovered = [job for job in self._roster.jobs.values() if not job.ending]
-        for job in recovered:
-            self._requeue(job)
-        if recovered:
-            _log.info("going on with %d stored jobs", len(recovered))
+        self._sharing.begin()
         self._intake.closed = None
         pool.announce_change()
 
@@ -110,13 +128,11 @@ class Runtime:
         """Refuse new jobs, and wait for those that a stop would interrupt and that can finish."""
         self._intake.closed = refusals.draining
         self.pool.announce_change()
-        at_stake = [
-            job for job in self._roster.jobs.values() if job.callers or job.state != states.QUEUED
-        ]
+        at_stake = [job for job in self._roster.jobs.values() if job.callers or job.device]
         while (left := deadline - time.monotonic()) > 0:
             at_stake = [job for job in at_stake if not job.ending]
             estimates = map(self._dispatcher.estimate, at_stake)
-            if not any(e and seconds_of(e.finish_in) < left for e in estimates):
+            if not any(e and e.finish_in < left for e in estimates):
                 return
             await asyncio.sleep(min(left, 0.05))
 
@@ -135,14 +151,6 @@ class Runtime:
 
     async def close(self) -> None:
         await self._chores.cancel()
+        await self._sharing.leave()
         await self._writes.cancel()
         await self._store.close()
-
-    def _requeue(self, job: LiveJob) -> None:
-        scheduler = self._settings().scheduler
-        if job.spec.priority not in scheduler.classes:
-            job.spec.priority = scheduler.default_class
-        if self._catalog.get(job.spec.model):
-            self._dispatcher.enqueue(job, admitted=True)
-        else:
-            self._roster.end(job, model_gone(job.spec.model))

@@ -16,13 +16,15 @@ from denoised_server.jobs.catalog import Catalog
 from denoised_server.jobs.dispatcher import Dispatcher
 from denoised_server.jobs.intake import Intake, scheduler_refusals
 from denoised_server.jobs.live import LiveJob
+from denoised_server.jobs.records import view_of
 from denoised_server.jobs.refusals import Reason, Refusal, invalid, job_not_found, starting
 from denoised_server.jobs.results import read_chunks
 from denoised_server.jobs.roster import Roster
+from denoised_server.jobs.sharing import Sharing
 from denoised_server.jobs.streams import Stream, StreamCounter
 from denoised_server.settings import Settings
-from denoised_server.store.records import JobQuery
-from denoised_server.store.sqlite import SqliteStore
+from denoised_server.store.interface import Store
+from denoised_server.store.records import JobQuery, StoreUnavailable
 
 _DEFAULT_PAGE_SIZE = 50
 _MAX_PAGE_SIZE = 1000
@@ -33,12 +35,13 @@ class Jobs:
     def __init__(
         self,
         *,
-        store: SqliteStore,
+        store: Store,
         archive: Archive,
         roster: Roster,
         catalog: Catalog,
         dispatcher: Dispatcher,
         intake: Intake,
+        sharing: Sharing,
         settings: Callable[[], Settings],
     ) -> None:
         self._store = store
@@ -47,6 +50,7 @@ class Jobs:
         self._catalog = catalog
         self._dispatcher = dispatcher
         self._intake = intake
+        self._sharing = sharing
         self._settings = settings
         self._streams = StreamCounter()
 
@@ -55,6 +59,8 @@ class Jobs:
 
     async def generate(self, caller: Caller, spec: pb.JobSpec) -> Stream:
         job = await self._intake.accept(caller, spec, detach=False)
+        if isinstance(job, LiveJob):
+            self._sharing.hold(job)
         return Stream(job, self._store, self._dispatcher, attached=True)
 
     async def watch(self, caller: Caller, job_id: str) -> Stream:
@@ -65,9 +71,9 @@ class Jobs:
         job = await self._intake.accept(caller, spec, detach=True)
         view = self._view(job)
         if isinstance(job, LiveJob):
-            if not job.spec.detach:  # its key was first sent with Generate
+            if job.began_attached:  # its key was first sent with Generate
                 job.spec.detach = view.spec.detach = True
-                await self._archive.save(job)
+                await self._archive.amend(job)
             await job.require_stored()
         return view
 
@@ -90,14 +96,16 @@ class Jobs:
             self._dispatcher.set_preview_every(job, update.preview_every)
         view = self._view(job)
         job.publish(snapshot=view)
-        await self._archive.save(job)
+        await self._archive.amend(job)
         return view
 
     async def cancel(self, caller: Caller, job_id: str) -> pb.Job:
         job = await self._find(caller, job_id)
         if not isinstance(job, LiveJob):
             return job
-        return await self._archive.wait_for(self._dispatcher.end(job, None))
+        while not (ended := await self._archive.wait_for(self._dispatcher.end(job, None))):
+            pass  # it was ending in another way, and went on elsewhere instead
+        return ended
 
     async def delete(self, caller: Caller, job_id: str) -> None:
         await self.cancel(caller, job_id)
@@ -114,14 +122,17 @@ class Jobs:
             before_id=request.page_token or None,
             limit=size + 1,
         )
+        if query.states:
+            await self._archive.save_changed()
+        await self._sharing.catch_up()
         records = await self._store.search(query, time.time())
         page, room = pb.ListJobsResponse(), _MAX_PAGE_BYTES
         for count, record in enumerate(records):
-            if count == size or (count and len(record.body) > room):
+            if count == size or (count and len(record.spec) + len(record.body) > room):
                 page.next_page_token = records[count - 1].id
                 break
-            room -= len(record.body)
-            job = self._view(self._roster.jobs.get(record.id) or pb.Job.FromString(record.body))
+            room -= len(record.spec) + len(record.body)
+            job = self._view(self._roster.jobs.get(record.id) or view_of(record))
             if not query.states or job.state in query.states:  # it may have moved on since
                 page.jobs.append(job)
         return page
@@ -143,16 +154,20 @@ class Jobs:
     def models(self) -> list[pb.Model]:
         if self._intake.closed is starting:
             raise starting()
-        return [model.describe(self._settings().limits) for model in self._catalog.models()]
+        catalog = self._catalog
+        others = [model for name, model in catalog.elsewhere.items() if not catalog.get(name)]
+        return [model.describe(self._settings().limits) for model in catalog.models() + others]
 
     async def _find(self, caller: Caller, job_id: str) -> LiveJob | pb.Job:
+        await self._sharing.catch_up()
         if job := self._roster.jobs.get(job_id):
             if caller.may_see(job.tenant):
                 return job
         elif record := await self._store.get(job_id):
-            is_kept = record.expire_time is not None and record.expire_time > time.time()
-            if is_kept and caller.may_see(record.tenant):
-                return pb.Job.FromString(record.body)
+            if record.expire_time is None and caller.may_see(record.tenant):
+                raise StoreUnavailable("this replica is catching up with the others")
+            if (record.expire_time or 0) > time.time() and caller.may_see(record.tenant):
+                return view_of(record)
         raise job_not_found(job_id)
 
     def _view(self, job: LiveJob | pb.Job) -> pb.Job:

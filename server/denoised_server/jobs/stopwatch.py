@@ -2,7 +2,7 @@ import time
 from typing import Literal, get_args
 
 from denoised.v1 import images_pb2 as pb
-from denoised_server.jobs.times import duration, seconds_of
+from denoised_server.times import seconds_of, set_seconds
 
 Lap = Literal["queued", "loading", "encoding", "denoising", "paused", "decoding"]
 _LAPS: tuple[Lap, ...] = get_args(Lap)
@@ -11,26 +11,28 @@ _LAPS: tuple[Lap, ...] = get_args(Lap)
 class Stopwatch:
     """Splits a job's wall time into laps, so that its timings always add up to it."""
 
-    __slots__ = ("_batched", "_device_time", "_lap", "_laps", "_passes", "_since")
+    __slots__ = ("_batched", "_device_time", "_laps", "_passes", "lap", "lap_began")
 
-    def __init__(self, earlier: pb.Timings, passes: int, create_time: float) -> None:
-        self._laps = {lap: seconds_of(getattr(earlier, lap)) for lap in _LAPS}
-        self._device_time = seconds_of(earlier.device_time)
-        self._passes = passes
-        self._batched = earlier.mean_batch_size * passes
-        self._lap: Lap = "queued"
+    def __init__(self, view: pb.Job) -> None:
+        self._laps: dict[Lap, float] = dict.fromkeys(_LAPS, 0)
+        self._passes = view.progress.step
+        self._device_time = self._batched = 0.0
+        if view.HasField("timings"):
+            earlier = view.timings
+            self._laps = {lap: seconds_of(getattr(earlier, lap)) for lap in _LAPS}
+            self._device_time = seconds_of(earlier.device_time)
+            self._batched = earlier.mean_batch_size * self._passes
+        self.lap: Lap = "queued"
         # Time that a restart left unaccounted for counts as waiting.
-        self._since = create_time + sum(self._laps.values())
+        self.lap_began = seconds_of(view.create_time) + sum(self._laps.values())
 
-    def switch(self, lap: Lap) -> None:
-        if lap != self._lap:
-            self._catch_up(time.time())
-            self._lap = lap
+    def switch(self, lap: Lap, now: float) -> None:
+        self._laps[self.lap] += now - self.lap_began
+        self.lap, self.lap_began = lap, now
 
     def blame_loading(self, seconds: float) -> None:
-        """Some of the wait so far was for the model."""
-        self._catch_up(time.time())
-        seconds = min(seconds, self._laps["queued"])
+        """Some of this wait in the queue was for the model."""
+        seconds = min(seconds, time.time() - self.lap_began)
         self._laps["queued"] -= seconds
         self._laps["loading"] += seconds
 
@@ -40,14 +42,10 @@ class Stopwatch:
             self._passes += 1
             self._batched += batch_size
 
-    def read(self, now: float) -> pb.Timings:
-        self._catch_up(now)
-        return pb.Timings(
-            device_time=duration(self._device_time),
-            mean_batch_size=self._batched / max(self._passes, 1),
-            **{str(lap): duration(seconds) for lap, seconds in self._laps.items()},
-        )
-
-    def _catch_up(self, now: float) -> None:
-        self._laps[self._lap] += now - self._since
-        self._since = now
+    def read(self, now: float, timings: pb.Timings) -> None:
+        for lap, seconds in self._laps.items():
+            if lap == self.lap:
+                seconds += now - self.lap_began
+            set_seconds(getattr(timings, lap), seconds)
+        set_seconds(timings.device_time, self._device_time)
+        timings.mean_batch_size = self._batched / max(self._passes, 1)

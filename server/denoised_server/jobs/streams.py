@@ -8,18 +8,18 @@ from denoised.v1 import images_pb2 as pb
 from denoised_server.jobs import states
 from denoised_server.jobs.callers import Caller
 from denoised_server.jobs.dispatcher import Dispatcher
-from denoised_server.jobs.live import LiveJob
+from denoised_server.jobs.live import LiveJob, as_message
 from denoised_server.jobs.refusals import Reason, Refusal
 from denoised_server.jobs.results import read_chunks
 from denoised_server.jobs.watcher import Watcher
-from denoised_server.store.sqlite import SqliteStore
+from denoised_server.store.interface import Store
 
 
 class Stream:
     """It hears the job from the moment that it is made, and must be closed."""
 
     def __init__(
-        self, job: LiveJob | pb.Job, store: SqliteStore, dispatcher: Dispatcher, *, attached: bool
+        self, job: LiveJob | pb.Job, store: Store, dispatcher: Dispatcher, *, attached: bool
     ) -> None:
         self.job_id = job.id
         self._store = store
@@ -31,7 +31,7 @@ class Stream:
             estimate = dispatcher.estimate(job)
             self._watcher.put(job.event(snapshot=job.view(estimate)))
             if estimate and job.state != states.RUNNING:
-                self._watcher.put(job.event(waiting=estimate))
+                self._watcher.put(job.event(waiting=as_message(estimate)))
             job.watchers.append(self._watcher)
             job.callers += attached
         else:
@@ -43,8 +43,9 @@ class Stream:
             await self._live.require_stored()
         while not (event := await self._watcher.get()).HasField("finished"):
             yield event
+        at_hand = self._live.small_results if self._live else {}
         for index in range(len(event.finished.images) if images else 0):
-            async for chunk in read_chunks(self._store, event.finished, index):
+            async for chunk in read_chunks(self._store, event.finished, index, at_hand):
                 yield pb.JobEvent(job_id=event.job_id, state=event.state, image=chunk)
         yield event
 
@@ -62,7 +63,7 @@ class Stream:
         if job := self._live:
             job.watchers.remove(self._watcher)
             job.callers -= self._attached
-            if not (job.callers or job.spec.detach):
+            if self._attached and not (job.callers or job.spec.detach or job.held_elsewhere):
                 self.cancel()
 
 

@@ -8,7 +8,6 @@ from denoised_server.jobs import states
 from denoised_server.jobs.dispatcher import Dispatcher
 from denoised_server.jobs.live import LiveJob
 from denoised_server.jobs.roster import Roster
-from denoised_server.jobs.times import seconds_of
 
 _HEARTBEAT_SECONDS = 15
 _UPDATES_PER_WAIT = 30  # a job that is far from its turn hears less often than every second
@@ -30,14 +29,13 @@ def _inform(job: LiveJob, dispatcher: Dispatcher) -> None:
     quiet = time.monotonic() - job.last_event_time
     if job.state == states.RUNNING:
         if quiet >= _HEARTBEAT_SECONDS:
-            job.publish(progress=job.progress(dispatcher.estimate(job)))
+            job.publish_state(dispatcher.estimate(job))
     elif quiet >= 1:
         estimate = dispatcher.estimate(job)
-        wait = seconds_of(estimate.start_in) if estimate else 0
+        wait = estimate.start_in if estimate else 0
         if quiet >= min(wait / _UPDATES_PER_WAIT, _HEARTBEAT_SECONDS):
             if dispatcher.waits_for_model(job):
-                progress = job.progress(estimate)
-                progress.phase = pb.PHASE_LOADING
-                job.publish(progress=progress)
-            if estimate:
-                job.publish(waiting=estimate)
+                job.publish_progress(estimate, pb.PHASE_LOADING)
+            elif estimate is None:
+                job.publish(waiting=pb.Estimate())
+            job.publish_state(estimate)

@@ -39,12 +39,13 @@ class Uploads:
             (MASK_FILE, "mask_image", sent.mask_image),
         ]
         self._uploads = [(file, field, data) for file, field, data in named if data]
-        total = 0
+        self.bytes = 0
         for _, field, data in self._uploads:
-            if (total := total + len(data)) > limits.max_upload_bytes:
+            self.bytes += len(data)
+            if self.bytes > limits.max_upload_bytes:
                 raise invalid(
                     field,
-                    f"brings the input images to {total} bytes; "
+                    f"brings the input images to {self.bytes} bytes; "
                     f"the limit is {limits.max_upload_bytes:d} (max_upload_bytes)",
                 )
 

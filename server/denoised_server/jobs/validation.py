@@ -15,8 +15,8 @@ from denoised_server.jobs.names import choose
 from denoised_server.jobs.outputs import MIME_TYPES
 from denoised_server.jobs.refusals import Reason, Refusal, invalid
 from denoised_server.jobs.sizes import Size, choose_size
-from denoised_server.jobs.times import seconds_of
 from denoised_server.settings import Limits, Settings
+from denoised_server.times import seconds_of
 
 _MAX_SEED = 2**63 - 1
 _MAX_LABEL_BYTES = 256
@@ -30,10 +30,9 @@ _DEFAULT_QUALITY = 90
 
 
 def check_known(message: Message, field: str) -> None:
-    for unknown in UnknownFieldSet(message):
-        raise invalid(
-            field, f"has field number {unknown.field_number}, which this server does not know"
-        )
+    if unknown := UnknownFieldSet(message):
+        number = unknown[0].field_number
+        raise invalid(field, f"has field number {number}, which this server does not know")
 
 
 def check_lengths(spec: pb.JobSpec, limits: Limits) -> None:

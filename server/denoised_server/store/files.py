@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -52,11 +52,13 @@ class JobFiles:
         names = (f"log-{index}" for index in count())
         return tuple(iter(lambda: self.read(job_id, next(names)), None))
 
-    def keep_only(self, job_id: str, names: Iterable[str]) -> None:
+    def keep_only(self, job_id: str, names: Collection[str]) -> None:
         folder = self._root / job_id
         with suppress(FileNotFoundError):
             for path in set(folder.iterdir()) - {folder / name for name in names}:
                 path.unlink()
+            if not names:
+                folder.rmdir()
 
     def remove(self, job_ids: Iterable[str]) -> None:
         for job_id in job_ids:

@@ -18,6 +18,8 @@ MIGRATIONS: Sequence[str] = (
         idempotency_key TEXT,
         spec_digest BLOB NOT NULL,
         expire_time REAL,
+        trace TEXT NOT NULL,
+        spec BLOB NOT NULL,
         body BLOB NOT NULL
     );
     CREATE INDEX jobs_by_tenant ON jobs (tenant, id);
@@ -26,11 +28,19 @@ MIGRATIONS: Sequence[str] = (
     CREATE UNIQUE INDEX jobs_by_key ON jobs (tenant, idempotency_key)
         WHERE idempotency_key IS NOT NULL;
 
+    CREATE TABLE small_files (
+        job_id TEXT NOT NULL,
+        name TEXT NOT NULL,
+        data BLOB NOT NULL,
+        PRIMARY KEY (job_id, name)
+    );
+
     CREATE TABLE deliveries (
         job_id TEXT PRIMARY KEY,
         tenant TEXT NOT NULL,
         url TEXT NOT NULL,
         body TEXT NOT NULL,
+        trace TEXT NOT NULL,
         failures INTEGER NOT NULL,
         due_time REAL NOT NULL
     );

@@ -4,7 +4,27 @@ from dataclasses import dataclass, field
 
 
 class StoreUnavailable(Exception):
-    """A read or write failed, and changed nothing. It may work later."""
+    """A read or write failed. It may work later."""
+
+
+class KeyTaken(Exception):
+    """Another job has the idempotency key."""
+
+
+class CapReached(Exception):
+    def __init__(self, scope: str, limit: int) -> None:
+        super().__init__(scope, limit)
+        self.scope = scope
+        self.limit = limit
+
+
+@dataclass(frozen=True, slots=True)
+class QueueCaps:
+    """How many jobs may wait for their first start, for a store that several schedulers fill."""
+
+    server: int
+    tenant: int
+    user: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +38,10 @@ class JobRecord:
     idempotency_key: str | None
     spec_digest: bytes
     expire_time: float | None  # set when the job ends
-    body: bytes = field(repr=False)  # a denoised.v1.Job
+    trace: str  # the caller's W3C traceparent, then a space and its tracestate
+    # Apart, because any caller may change the first while only its runner writes the second.
+    spec: bytes = field(repr=False)  # a denoised.v1.JobSpec
+    body: bytes = field(repr=False)  # a denoised.v1.Job, whose own spec and state are ignored
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,5 +61,6 @@ class Delivery:
     tenant: str
     url: str
     body: str = field(repr=False)
+    trace: str = ""
     failures: int = 0
     due_time: float = 0

@@ -86,7 +86,7 @@ def test_deleted_job_leaves_no_trace_of_its_prompt_on_disk(shared_server, rpc, s
 
 def test_results_expire_and_their_files_go(serve):
     server, rpc = serve(config="result_ttl_seconds = 1")
-    job = rpc.run(idempotency_key="k")
+    job = rpc.run(idempotency_key="k", width=256, height=256)
 
     wait_until(lambda: not list((server.data_dir / "files").iterdir()))
     with refused("JOB_NOT_FOUND"):

@@ -73,4 +73,14 @@ def test_idle_executor_is_not_taken_for_hung(serve):
     server, rpc = serve("fake:step=0.01,load=2", config="hang_seconds = 1")
 
     assert rpc.run(steps=200).state == pb.JOB_STATE_SUCCEEDED
-    assert "ended" not in server.log()
+    assert "the executor on" not in server.log()
+
+
+def test_hang_is_noticed_even_if_its_callers_give_up_first(serve):
+    server, rpc = serve(config="isolation = 'process'\nhang_seconds = 1")
+    job = rpc.submit(prompt="[hang]")
+    rpc.wait_for_step(job, 2)
+    rpc.cancel(job)
+
+    server.wait_for_log("did nothing for 1 s")
+    assert rpc.run().state == pb.JOB_STATE_SUCCEEDED

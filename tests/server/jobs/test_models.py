@@ -22,7 +22,7 @@ def names(rpc):
 
 
 def test_each_model_has_its_own_defaults_and_limits(serve):
-    own = 'models.b = { source = "fake:", max_steps = 9, defaults = { steps = 7, sampler = "UniPC" } }'
+    own = '[models.b]\nsource = "fake:"\nmax_steps = 9\ndefaults = { steps = 7, sampler = "UniPC" }'
     _, rpc = serve(None, config='model = "b"\n' + models(a="fake:") + own)
 
     listed = rpc.call("ListModels").models[0]

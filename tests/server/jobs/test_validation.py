@@ -129,7 +129,7 @@ def test_queued_uploads_wait_on_disk_and_go_when_the_job_ends(shared_server, rpc
 
     assert {"input-init", "input-mask", "input-control-0"} <= {p.name for p in folder.iterdir()}
     assert rpc.wait(job).state == pb.JOB_STATE_SUCCEEDED
-    assert [path.name for path in folder.iterdir()] == ["image-0"]
+    assert not list(folder.glob("input-*"))
 
 
 def test_negative_prompt_without_guidance_gets_a_warning(rpc):

@@ -1,0 +1,27 @@
+"""What differs between a server with a store of its own and a replica that shares one."""
+
+from typing import Protocol
+
+from denoised_server.jobs.live import LiveJob
+
+
+class Sharing(Protocol):
+    is_shared: bool
+
+    @property
+    def trouble(self) -> str | None:
+        """Why no job can be accepted just now."""
+
+    async def recover(self) -> None:
+        """Bring in the stored jobs, so that they can be watched while the models load."""
+
+    def begin(self) -> None:
+        """The models are loaded: schedule those jobs."""
+
+    async def catch_up(self) -> None:
+        """Return once all that was committed before now shows in the roster, if it can."""
+
+    def hold(self, job: LiveJob) -> None:
+        """The call that keeps an undetached job alive is now on this server."""
+
+    async def leave(self) -> None: ...

@@ -1,0 +1,63 @@
+"""What the jobs layer needs from a store. tests/server/store/test_contract.py pins it down."""
+
+from collections.abc import Collection, Mapping
+from typing import Protocol
+
+from denoised_server.store.records import Delivery, JobQuery, JobRecord, QueueCaps
+
+
+class Store(Protocol):
+    """A write has been committed when it returns. Any call may raise StoreUnavailable."""
+
+    async def close(self) -> None: ...
+
+    async def insert(self, job: JobRecord, files: Mapping[str, bytes], caps: QueueCaps) -> None:
+        """A shared store raises KeyTaken or CapReached when another replica got in first."""
+
+    async def update(self, job: JobRecord) -> bool:
+        """Write all but the spec. False if the job has ended or a later attempt has begun."""
+
+    async def amend(self, job_id: str, spec: bytes) -> None:
+        """Replace the spec of a job that has not ended, whoever is running it."""
+
+    async def finish(
+        self,
+        job: JobRecord,
+        files: Mapping[str, bytes],
+        delivery: Delivery | None,
+        *,
+        any_attempt: bool = False,
+    ) -> bool:
+        """End a job, fenced like `update`. The files replace all its others."""
+
+    async def get(self, job_id: str) -> JobRecord | None: ...
+
+    async def get_by_key(self, tenant: str, key: str) -> JobRecord | None: ...
+
+    async def search(self, query: JobQuery, now: float) -> list[JobRecord]:
+        """Newest first."""
+
+    async def delete(self, job_id: str) -> None:
+        """Erase an ended job, with its files and its webhook."""
+
+    async def delete_expired(self, now: float) -> None: ...
+
+    async def read_file(
+        self, job_id: str, name: str, offset: int = 0, size: int = -1
+    ) -> bytes | None: ...
+
+    async def write_log(self, job_id: str, attempt: int, index: int, data: bytes) -> None:
+        """Replace the job's log from this segment on. Fenced like `update`."""
+
+    async def read_log(self, job_id: str) -> tuple[bytes, ...]:
+        """The segments from the first, up to any gap."""
+
+    async def next_deliveries(self, limit: int, skip: Collection[str]) -> list[Delivery]:
+        """Soonest first, whether due or not."""
+
+    async def hold_delivery(self, delivery: Delivery, until: float) -> bool:
+        """Whether this server is the one to try it. No other is, before that time."""
+
+    async def postpone_delivery(self, job_id: str, due_time: float, failures: int) -> None: ...
+
+    async def delete_delivery(self, job_id: str) -> None: ...

@@ -1,0 +1,25 @@
+"""Seconds as the contract's messages hold them."""
+
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.timestamp_pb2 import Timestamp
+
+
+def set_seconds(field: Duration | Timestamp, seconds: float) -> None:
+    """Several times cheaper than making a message and copying it in."""
+    field.seconds, field.nanos = divmod(
+        int(seconds * 1e6 + 0.5) * 1000 if seconds > 0 else 0, 10**9
+    )
+
+
+def duration(seconds: float) -> Duration:
+    set_seconds(made := Duration(), seconds)
+    return made
+
+
+def timestamp(seconds: float) -> Timestamp:
+    set_seconds(made := Timestamp(), seconds)
+    return made
+
+
+def seconds_of(value: Duration | Timestamp) -> float:
+    return value.seconds + value.nanos / 1e9
