@@ -108,7 +108,7 @@ class Forecast:
         pool, weight, rate = self._pool, job.weight, 0.0
         for priority in pool.shares.classes.accounts.values():
             if priority.weight > weight:
-                rate += priority.rate(now, pool.rate_window)
+                rate += priority.rate(now)
         return min(rate / (len(pool.devices) or 1), MOST_TAKEN)
 
     def finishes(self, device: Device, now: float) -> dict[Job, float]:

@@ -98,6 +98,10 @@ class Pool:
         return job
 
     def add(self, job: Job, now: float) -> None:
+        if not job.path[2].waiting:
+            window = max(self.rate_window, job.size)
+            for account in job.path:
+                account.fresh.add(job.size, now, window)
         self._enter(job)
         self._enqueue(job, now)
 

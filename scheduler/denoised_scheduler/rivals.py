@@ -47,7 +47,6 @@ class Rivals:
         if len(own.siblings.accounts) == bool(own.live):
             return 0
         ranking, now = own.siblings.ranking(), self._now
-        window = self._pool.rate_window if horizon else 0
         tag, turn = own.tag + work / own.weight, own.turn if own.waiting else math.inf
         count = bisect_left(ranking, (tag, turn))
         step = count / SAMPLE if count > SAMPLE else 1
@@ -55,14 +54,15 @@ class Rivals:
         for index in range(min(count, SAMPLE)):
             rival_tag, rival_turn, rival = ranking[int((index + 0.5) * step)]
             if rival is not own:
-                rate = rival.rate(now, window) if horizon else 0
+                rate = rival.rate(now) if horizon else 0
                 tie = TIE if rival_turn < turn else -TIE
                 taken += self._taken_by(rival, tag - rival_tag, tie, rate * horizon)
                 rates += rate
         if not horizon:
             return step * taken
         # Those who have nothing waiting now will join at the clock, so ahead of a distant tag.
-        strangers = max(parent.rate(now, window) - own.rate(now, window) - step * rates, 0)
+        others = parent.used.read(now) - own.used.read(now) - step * rates
+        strangers = max(min(others, parent.fresh.read(now)), 0)
         distance = (tag - own.siblings.clock) * own.weight / (self._job.size * self._scale)
         return step * taken + strangers * horizon * min(max(distance, 0), 1)
 
@@ -72,7 +72,7 @@ class Rivals:
         tag = rank(own, pool.typical) + work / own.weight
         for rival in own.siblings.accounts.values():
             if rival is not own and (gap := tag - rank(rival, pool.typical)) >= 0:
-                arriving = rival.rate(self._now, pool.rate_window) * horizon
+                arriving = rival.rate(self._now) * horizon
                 taken += self._taken_by(rival, gap, 0, arriving)
         return taken
 

@@ -14,12 +14,29 @@ from denoised_scheduler.values import Flow, Policy
 IDLE_ACCOUNTS_KEPT = 64
 
 
+class Rate:
+    """Seconds of work a second, of late: so many devices' worth."""
+
+    __slots__ = ("_at", "_value", "_window")
+
+    def __init__(self) -> None:
+        self._value = self._at = 0.0
+        self._window = 1.0
+
+    def read(self, now: float) -> float:
+        return self._value * math.exp(min(self._at - now, 0) / self._window) if self._value else 0
+
+    def add(self, seconds: float, now: float, window: float) -> None:
+        self._value = max(self.read(now) + seconds / window, 0)
+        self._at, self._window = now, window
+
+
 class Account:
     """A class, a tenant within a class, or a user within that tenant."""
 
     __slots__ = (
-        *("_children", "_rate", "_rate_at", "backlog", "booked", "entry", "live", "name"),
-        *("credit_ends", "served", "siblings", "turn", "waiting", "weight"),
+        *("_children", "backlog", "booked", "credit_ends", "entry", "fresh", "live"),
+        *("name", "served", "siblings", "turn", "used", "waiting", "weight"),
     )
 
     def __init__(self, name: str, weight: float, siblings: "Siblings") -> None:
@@ -28,13 +45,14 @@ class Account:
         self.siblings = siblings
         self.served = siblings.clock  # measured seconds over weight
         self.booked = 0.0  # seconds that its running jobs are about to use
+        self.credit_ends = 0.0  # on the siblings' clock
         self.live = 0
         self.waiting = 0
         self.backlog = 0.0  # the sizes of its waiting jobs
         self.turn = 0  # breaks ties in order of arrival
         self.entry: Entry | None = None
-        self.credit_ends = 0.0  # on the siblings' clock
-        self._rate = self._rate_at = 0.0
+        self.used = Rate()
+        self.fresh = Rate()  # of jobs whose users had nothing waiting
         self._children: Siblings | None = None
 
     def __lt__(self, other: "Account") -> bool:
@@ -57,14 +75,10 @@ class Account:
         clock = self.siblings.clock
         return max(self.served, min(clock, 2 * clock - self.credit_ends))
 
-    def rate(self, now: float, window: float) -> float:
-        """How many devices it has kept busy of late."""
-        age = now - self._rate_at
-        return self._rate * math.exp(-age / window) if age > 0 and self._rate else self._rate
-
-    def note_use(self, seconds: float, now: float, window: float) -> None:
-        self._rate = max(self.rate(now, window) + seconds / window, 0)
-        self._rate_at = now
+    def rate(self, now: float) -> float:
+        """How many devices it is likely to keep busy. A flood that is over says little of that."""
+        used = self.used.read(now)
+        return used if self.waiting else min(used, self.fresh.read(now))
 
 
 Path = tuple[Account, Account, Account]
@@ -221,7 +235,7 @@ class Shares:
     def charge(self, path: Path, seconds: float, now: float, rate_window: float) -> None:
         for account in path:
             account.siblings.charge(account, seconds)
-            account.note_use(seconds, now, rate_window)
+            account.used.add(seconds, now, rate_window)
 
     def cap_credit(self, served: Path, most: Callable[[], float]) -> None:
         """Stops an account that could not use its turns from saving them up without end."""

@@ -63,6 +63,17 @@ def test_median_error_in_steady_load_is_under_a_tenth(fleet):
     assert targets.estimate_errors(fleet, 300, open_loop=False)[0] < 0.1
 
 
+@pytest.mark.parametrize("flooder", [{"user": "flood"}, {"priority": "premium"}])
+def test_a_flood_that_is_over_does_not_inflate_estimates(flooder):
+    simulation, _ = queue_of(60, **flooder)
+    simulation.run()
+    *_, last = [simulation.submit(job(user=str(n % 4))) for n in range(12)]
+    simulation.run(0)
+    estimate = simulation.scheduler.estimate(last.work.id, simulation.now)
+    simulation.run()
+    assert estimate.finish_in == pytest.approx(last.latency, rel=0.2)
+
+
 def test_a_job_that_would_be_late_is_refused_with_the_numbers():
     simulation, _ = queue_of(2)
     with pytest.raises(WouldMissDeadline) as refusal:
