@@ -58,7 +58,7 @@ def _memory(size: int) -> Iterator[Part]:
         yield Part(engine, partial(run, engine=engine, size=count))
 
 
-_SCENARIOS = {
+SCENARIOS = {
     "kills": (_kills, 240),
     "resume": (_resume, 10),
     "storm": (_storm, 10_000),
@@ -73,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error("--size must be 1 or more")
     parts = [
         part
-        for part in _SCENARIOS[options.scenario][0](options.size)
+        for part in SCENARIOS[options.scenario][0](options.size)
         if options.engine in (None, "fake" if part.engine.is_fake else "demo")
     ]
     if not parts:
@@ -100,7 +100,7 @@ def _passes(part: Part, parent: Path | None, seed: int) -> bool:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m bench.chaos", description=__doc__)
     scenarios = parser.add_subparsers(dest="scenario", required=True)
-    for name, (parts, size) in _SCENARIOS.items():
+    for name, (parts, size) in SCENARIOS.items():
         command = scenarios.add_parser(name, help=parts.__doc__, description=parts.__doc__)
         command.add_argument("--size", type=int, default=size, help=f"default: {size}")
         command.add_argument("--seed", type=int, default=1, help="of the jobs and the faults")

@@ -75,7 +75,8 @@ class Campaign:
                 while await calls.list_jobs(stub, calls.UNFINISHED):
                     await asyncio.sleep(0.2)
         listed = await calls.list_jobs(stub)
-        notified = await self._read_webhooks(ledger, {job.id for job in listed})
+        owed = {job.id for job in listed} & {ticket.job_id for ticket in ledger.tickets}
+        notified = await self._read_webhooks(ledger, owed)
         succeeded = {job.id for job in listed if job.state == pb.JOB_STATE_SUCCEEDED}
         for ticket in ledger.tickets:
             if ticket.job_id in succeeded:

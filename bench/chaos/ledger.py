@@ -13,7 +13,7 @@ from denoised.v1 import images_pb2 as pb
 
 MAX_DIFFERENCE = 2  # of 255, in any channel of any pixel
 _ENDED = (pb.JOB_STATE_SUCCEEDED, pb.JOB_STATE_FAILED, pb.JOB_STATE_CANCELLED)
-_LOGGED_END = re.compile(r"(job_[0-9a-f]+) (?:succeeded|failed|cancelled)\b")
+_LOGGED_END = re.compile(r"job ended job=(\S+)")
 
 
 @dataclass(slots=True)

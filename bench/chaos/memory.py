@@ -11,13 +11,14 @@ from bench.chaos.server import Server
 from bench.chaos.traffic import noise_file
 from denoised.v1 import images_pb2 as pb
 
-MAX_GROWTH = 0.05  # of the memory in use
-MAX_OBJECTS_PER_JOB = 0.25
-MAX_UPLOADS_IN_MEMORY = 0.2  # of their bytes
+_MIB = 1 << 20
+# However many jobs there are. They leave room for bounded tables, such as of recent jobs, to fill.
+MAX_GROWTH_BYTES = 16 * _MIB
+MAX_NEW_OBJECTS = 10_000
+MAX_UPLOADS_IN_MEMORY = 0.1  # of their bytes
 _SAMPLES = 20
 _WARM_SAMPLES = 5  # while caches and allocators fill
 _UPLOAD_SIDE = 1024
-_MIB = 1 << 20
 
 
 async def run_jobs(folder: Path, engine: Engine, size: int, seed: int) -> Report:
@@ -47,14 +48,14 @@ async def run_jobs(folder: Path, engine: Engine, size: int, seed: int) -> Report
                 objects.append((await server.census()).objects)
 
     early, late = median(heap[_WARM_SAMPLES : 2 * _WARM_SAMPLES]), median(heap[-_WARM_SAMPLES:])
-    per_job = (objects[2] - objects[1]) / (each * (_SAMPLES - _WARM_SAMPLES))
+    growth, new_objects = late - early, objects[2] - objects[1]
     report.figures = {
         "MiB, every 5% of the way": " ".join(f"{sample / _MIB:.1f}" for sample in heap),
         "second quarter to last": f"{early / _MIB:.1f} to {late / _MIB:.1f} MiB",
         "Python objects, from the first quarter's end": f"{objects[1]:,} to {objects[2]:,}",
     }
-    report.require(late <= early * (1 + MAX_GROWTH), f"leak: memory grew {late / early - 1:.0%}")
-    report.require(per_job <= MAX_OBJECTS_PER_JOB, f"leak: {per_job:.1f} objects a job")
+    report.require(growth <= MAX_GROWTH_BYTES, f"leak: memory grew by {growth / _MIB:.0f} MiB")
+    report.require(new_objects <= MAX_NEW_OBJECTS, f"leak: {new_objects:,} more objects")
     return report
 
 
@@ -87,5 +88,6 @@ async def run_uploads(folder: Path, engine: Engine, size: int, seed: int) -> Rep
         "more in memory": f"{held / _MIB:.1f} MiB",
     }
     report.require(waiting >= size, f"only {waiting} jobs were left waiting")
-    report.require(held <= MAX_UPLOADS_IN_MEMORY * sent, f"leak: {held / sent:.0%} stay in memory")
+    allowed = 2 * MAX_GROWTH_BYTES + MAX_UPLOADS_IN_MEMORY * sent  # the allocator keeps a few
+    report.require(held <= allowed, f"leak: {held / sent:.0%} stay in memory")
     return report

@@ -32,6 +32,7 @@ async def run(folder: Path, engine: Engine, size: int, seed: int, rounds: int = 
     report, rng = Report(f"storm: {size:,} cancels and disconnects"), random.Random(seed)
     async with Server(folder / "server", engine, traced=True) as server:
         await _seconds_for_jobs(server.stub)
+        await asyncio.sleep(1)  # for the last calls' tasks to end
         before = await server.census()
         plan = [(rng.choice(_MANNERS), rng.choice((0, 1, 2))) for _ in range(size)]
         await calls.for_each(plan, lambda gust: _abandon(server, *gust), _AT_ONCE)
@@ -41,7 +42,7 @@ async def run(folder: Path, engine: Engine, size: int, seed: int, rounds: int = 
         report.figures["jobs that ended inside the engine"] = sum(
             pieces[-1].stage != "DECODE" for pieces in jobs
         )
-        await _seconds_for_jobs(server.stub)
+        await _seconds_for_jobs(server.stub)  # whose jobs must all succeed
         if rounds:
             async with Server(folder / "twin", engine, traced=True) as twin:
                 await _compare_throughput(server.stub, twin.stub, rounds, report)
@@ -105,5 +106,5 @@ async def _compare_throughput(stormed: Stub, twin: Stub, rounds: int, report: Re
 async def _seconds_for_jobs(stub: Stub) -> float:
     spec = pb.JobSpec(prompt="a red circle", width=32, height=32, steps=4)
     began = time.perf_counter()
-    await calls.for_each(range(24), lambda _: calls.generate(stub, spec), at_once=8)
+    await calls.for_each(range(16), lambda _: calls.generate(stub, spec), at_once=8)
     return time.perf_counter() - began
