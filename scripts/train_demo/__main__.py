@@ -7,12 +7,12 @@ import torch
 from .model import FOLDER, build_pipeline, save_pipeline
 from .training import train_autoencoder, train_denoiser, train_text_encoder
 
-_TIME_SHARES = ((train_text_encoder, 0.03), (train_autoencoder, 0.2), (train_denoiser, 0.77))
+_STEPS = ((train_text_encoder, 2000), (train_autoencoder, 5000), (train_denoiser, 9000))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train the demo model from scratch, on the CPU.")
-    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the number of steps")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, default=FOLDER)
@@ -22,8 +22,8 @@ def main() -> None:
     torch.manual_seed(arguments.seed)
     rng = random.Random(arguments.seed)
     pipeline = build_pipeline()
-    for train, share in _TIME_SHARES:
-        train(pipeline, 60 * arguments.minutes * share, rng)
+    for train, steps in _STEPS:
+        train(pipeline, round(steps * arguments.scale), rng)
     save_pipeline(pipeline, arguments.output)
 
 

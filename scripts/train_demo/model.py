@@ -73,6 +73,9 @@ def build_pipeline() -> StableDiffusionPipeline:
 
 def save_pipeline(pipeline: StableDiffusionPipeline, folder: Path) -> None:
     """Replaces each file atomically, so that a server that is starting never reads half of one."""
+    for part in (pipeline.vae, pipeline.unet):
+        for tensor in part.parameters():
+            tensor.data = tensor.data.contiguous()  # the only layout that can be saved
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
         pipeline.save_pretrained(staging)

@@ -1,7 +1,6 @@
 """Trains the three networks, one after another."""
 
 import random
-import time
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -24,9 +23,7 @@ _REPORT_EVERY = 200
 _ANSWERS = ("", *COLOURS, *SHAPES)
 
 
-def train_text_encoder(
-    pipeline: StableDiffusionPipeline, seconds: float, rng: random.Random
-) -> None:
+def train_text_encoder(pipeline: StableDiffusionPipeline, steps: int, rng: random.Random) -> None:
     """Teaches every position after the prompt's end to state the colour, shape and background.
 
     The denoiser then finds the scene wherever it attends, and spends no steps on grammar.
@@ -42,12 +39,10 @@ def train_text_encoder(
         return functional.cross_entropy(guesses.view(-1, len(_ANSWERS)), answers[rows].flatten())
 
     parameters = [*pipeline.text_encoder.parameters(), *head.parameters()]
-    _minimize("text encoder", loss, parameters, seconds, peak_rate=4e-3)
+    _minimize("text encoder", loss, parameters, steps, peak_rate=4e-3)
 
 
-def train_autoencoder(
-    pipeline: StableDiffusionPipeline, seconds: float, rng: random.Random
-) -> None:
+def train_autoencoder(pipeline: StableDiffusionPipeline, steps: int, rng: random.Random) -> None:
     """Trains on shapes in any colours, so that image-to-image keeps those of its input."""
 
     def any_colour() -> Rgb:
@@ -74,11 +69,10 @@ def train_autoencoder(
         return total
 
     pipeline.vae.to(memory_format=torch.channels_last)
-    _minimize("autoencoder", loss, list(pipeline.vae.parameters()), seconds, peak_rate=5e-3)
-    pipeline.vae.to(memory_format=torch.contiguous_format)  # the only layout that can be saved
+    _minimize("autoencoder", loss, list(pipeline.vae.parameters()), steps, peak_rate=5e-3)
 
 
-def train_denoiser(pipeline: StableDiffusionPipeline, seconds: float, rng: random.Random) -> None:
+def train_denoiser(pipeline: StableDiffusionPipeline, steps: int, rng: random.Random) -> None:
     schedule = DDPMScheduler.from_config(pipeline.scheduler.config)
     with torch.no_grad():
         latents_of = {
@@ -99,32 +93,32 @@ def train_denoiser(pipeline: StableDiffusionPipeline, seconds: float, rng: rando
         guess = pipeline.unet(schedule.add_noise(clean, noise, timesteps), timesteps, text).sample
         return functional.mse_loss(guess, schedule.get_velocity(clean, noise, timesteps))
 
-    _minimize("denoiser", loss, list(pipeline.unet.parameters()), seconds, peak_rate=2e-3)
+    pipeline.unet.to(memory_format=torch.channels_last)
+    _minimize("denoiser", loss, list(pipeline.unet.parameters()), steps, peak_rate=2e-3)
 
 
 def _minimize(
     name: str,
     loss: Callable[[], Tensor],
     parameters: Sequence[nn.Parameter],
-    seconds: float,
+    steps: int,
     peak_rate: float,
 ) -> None:
-    """The rate warms up, holds, then falls to zero as the time runs out."""
+    """The rate warms up, holds, then falls to zero at the last step."""
     optimizer = torch.optim.AdamW(parameters, betas=(0.9, 0.98), fused=True)
-    start = time.monotonic()
     losses: list[float] = []
-    while (left := 1 - (time.monotonic() - start) / seconds) > 0:
-        optimizer.param_groups[0]["lr"] = peak_rate * min((len(losses) + 1) / 50, 1, left / 0.6)
+    for step in range(1, steps + 1):
+        left = 1 - step / steps
+        optimizer.param_groups[0]["lr"] = peak_rate * min(step / 50, 1, left / 0.6)
         optimizer.zero_grad()
         value = loss()
         value.backward()
         nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
         optimizer.step()
         losses.append(value.item())
-        if len(losses) % _REPORT_EVERY == 0:
+        if step % _REPORT_EVERY == 0:
             recent = np.mean(losses[-_REPORT_EVERY:])
-            print(f"{name}: step {len(losses)}, loss {recent:.4f}, {left:.0%} left", flush=True)
-    print(f"{name}: done after {len(losses)} steps", flush=True)
+            print(f"{name}: step {step} of {steps}, loss {recent:.4f}", flush=True)
 
 
 def _tokenize(pipeline: StableDiffusionPipeline, captions: Iterable[Caption]) -> Tensor:

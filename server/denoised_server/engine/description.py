@@ -62,10 +62,7 @@ def _own_description(
             _from_family(info, pipeline, family, samplers), exclusive=source.offload != "none"
         )
     if source.source == DEMO:
-        offered = tuple(name for name in info.samplers if name != "lcm")
-        return replace(
-            info, steps=20, guidance=2.0, sampler="euler", samplers=offered, sampler_max_steps={}
-        )
+        return replace(info, steps=20, guidance=2.0)
     if family is not None and _FEW_STEP_NAME.search(Path(source.source).name):
         return replace(info, steps=4, guidance=1.0 if info.guidance_doubles_rows else info.guidance)
     return info

@@ -28,8 +28,8 @@ def test_previews_of_the_demo_look_like_the_coming_image_with_every_sampler(zoo)
         halfway, last = (preview.images[0] for preview in result.of(Previewed, sampler))
         [image] = result.images(sampler)
         assert error(last, image) < 15, sampler
-        assert error(halfway, image) < 25, sampler
-        assert error(halfway, result.images("other")[0]) > 60, sampler
+        # Less strict, since an ancestral sampler's fresh noise still moves the shape.
+        assert error(halfway, image) < error(halfway, result.images("other")[0]) / 3, sampler
 
 
 class LinearVae(diffusers.AutoencoderKL):

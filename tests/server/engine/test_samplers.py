@@ -64,7 +64,7 @@ def test_each_sampler_takes_from_one_step_to_the_most_that_is_offered(zoo, kind)
         ("sd", "dpmpp_2m", SAMPLERS),  # its own is PNDM
         ("sdxl", "euler", SAMPLERS),
         ("lcm", "lcm", SAMPLERS),
-        ("demo", "euler", SAMPLERS[:-1]),
+        ("demo", "euler", SAMPLERS),
         ("sd3", "euler", ("euler", "unipc", "dpmpp_2m")),
         ("flux", "euler", ("euler", "unipc")),
         ("pag", "", ()),
