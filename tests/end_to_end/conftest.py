@@ -1,0 +1,44 @@
+import json
+
+import pytest
+
+from denoised import Client
+from denoised_server.engine.interface import ModelSource
+from denoised_server.engine.process_state import silence_libraries
+from tests.support.pipelines import save_controlnet, save_lora, save_pipeline
+from tests.support.server import Server
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random-weight Stable Diffusion, with a LoRA and a ControlNet."""
+    silence_libraries()
+    folder = tmp_path_factory.mktemp("tiny")
+    return ModelSource(
+        str(save_pipeline("sd", folder / "model")),
+        loras={"ink": str(save_lora("sd", folder / "ink.safetensors", text_encoder=True))},
+        controlnets={"edges": str(save_controlnet("sd", folder / "edges"))},
+    )
+
+
+@pytest.fixture(scope="module")
+def server(tiny, tmp_path_factory):
+    config = f"""
+        threads = 1
+        [models.tiny]
+        source = {json.dumps(tiny.source)}
+        loras.ink = {json.dumps(tiny.loras["ink"])}
+        controlnets.edges = {json.dumps(tiny.controlnets["edges"])}
+        [models.offloaded]
+        source = {json.dumps(tiny.source)}
+        offload = "sequential"
+    """
+    with Server(tmp_path_factory.mktemp("server"), "demo", config=config) as running:
+        yield running
+        assert "Traceback" not in running.log()
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with Client(server.url) as connected:
+        yield connected
