@@ -73,9 +73,12 @@ async def submit(stub: Stub, spec: pb.JobSpec) -> pb.Job:
     return job
 
 
-async def submit_and_watch(stub: Stub, spec: pb.JobSpec) -> pb.Job:
-    job = await submit(stub, spec)
+async def watch(stub: Stub, job: pb.Job) -> pb.Job:
     return _succeeded(await end_of(stub.WatchJob(pb.WatchJobRequest(job_id=job.id))))
+
+
+async def submit_and_watch(stub: Stub, spec: pb.JobSpec) -> pb.Job:
+    return await watch(stub, await submit(stub, spec))
 
 
 async def read_image(stub: Stub, job_id: str, timeout: float | None = None) -> bytes:
