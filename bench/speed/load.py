@@ -80,8 +80,8 @@ async def open_loop(
     return recorder.finish()
 
 
-def in_turn(sides: Sequence[Ask], rounds: int) -> Iterable[Ask]:
+def in_turn(sides: Sequence[Ask], rounds: int) -> Iterable[tuple[int, Ask]]:
     """Each round starts one side later, so that no side always follows the same one."""
     for number in range(rounds):
         first = number % len(sides)
-        yield from (*sides[first:], *sides[:first])
+        yield from ((number, side) for side in (*sides[first:], *sides[:first]))

@@ -94,7 +94,7 @@ async def _compare(options: Options, row: _Row) -> Report:
     samples = Samples()
     sides = list(telemetry.SAMPLINGS) if options.telemetry else ["denoised", BARE]
     events: _Replies = []
-    for side in in_turn(sides, options.rounds):
+    for _, side in in_turn(sides, options.rounds):
         with scratch(options.out) as folder:
             if side == BARE:
                 async with bare_server(folder, events) as server:
@@ -126,12 +126,13 @@ async def _load_ours(
 ) -> Run[int, _Replies]:
     settings = fake_settings(row.step_seconds, calls + IN_FLIGHT)
     with telemetry.monitored(telemetry.SAMPLINGS.get(side)) as monitor:
-        async with denoised_server(
-            folder, settings, fake=True, http_port=monitor.http_port, env=monitor.env
-        ) as server:
-            with monitor.scraping():
-                run = await _load(server, row, calls)
-    samples.add(side, spans=monitor.spans, scrapes=monitor.scrapes)
+        async with (
+            denoised_server(
+                folder, settings, fake=True, http_port=monitor.http_port, env=monitor.env
+            ) as server,
+            monitor.watching(samples, side),
+        ):
+            run = await _load(server, row, calls)
     for _, replies in run.answers:
         row.check(replies)
     return run

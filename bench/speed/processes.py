@@ -22,12 +22,13 @@ ROOT = Path(__file__).parents[2]
 _NOT_INHERITED = ("DENOISED_", "OTEL_", "MOSEC_", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Process:
     name: str
     port: int
     popen: subprocess.Popen[bytes]
     log_file: Path
+    is_frozen: bool = False
 
     def cpu_seconds(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self.family())
@@ -44,9 +45,33 @@ class Process:
 
     async def wait_for_log(self, text: str, count: int = 1) -> None:
         while self.log().count(text) < count:
-            if self.popen.poll() is not None:
-                raise BenchError(f"{self.name} ended before it was ready:\n{self.log()[-3000:]}")
+            self.require_alive()
             await asyncio.sleep(0.05)
+
+    def require_alive(self) -> None:
+        if self.popen.poll() is not None:
+            raise BenchError(f"{self.name} ended before it was ready:\n{self.log()[-3000:]}")
+
+    def ask_to_end(self) -> None:
+        """Gives it a moment to free its shared memory, which a kill would leave behind."""
+        with suppress(psutil.Error):
+            family = self.family()
+            _send(family, signal.SIGCONT)
+            self.popen.send_signal(signal.SIGINT)
+            for number, patience in ((signal.SIGTERM, 6), (signal.SIGKILL, 1)):
+                _send(psutil.wait_procs(family, timeout=patience)[1], number)
+
+    def freeze(self) -> None:
+        self.is_frozen = True
+        _send(self.family(), signal.SIGSTOP)
+
+    @contextmanager
+    def thawed(self) -> Iterator[None]:
+        was_frozen, self.is_frozen = self.is_frozen, False
+        _send(self.family(), signal.SIGCONT)
+        yield
+        if was_frozen:
+            self.freeze()
 
 
 def free_ports(count: int) -> list[int]:
@@ -73,11 +98,11 @@ def started(
         popen = subprocess.Popen(
             [str(word) for word in command],
             cwd=folder,
-            env={**inherited, "PYTHONPATH": str(ROOT), "HF_HUB_DISABLE_TELEMETRY": "1", **env},
+            env={**inherited, "PYTHONPATH": str(ROOT), **env},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            start_new_session=True,
+            process_group=0,
         )
     process = Process(name, port, popen, log_file)
     try:
@@ -88,13 +113,19 @@ def started(
 
 def _kill(process: Process) -> None:
     # By descent as well as by group, because Triton starts a session of its own.
+    family = []
     with suppress(psutil.Error):
-        for member in process.family():
-            with suppress(psutil.Error):
-                member.kill()
+        family = process.family()
+    _send(family, signal.SIGKILL)
     with suppress(ProcessLookupError):
         os.killpg(process.popen.pid, signal.SIGKILL)
     process.popen.wait()
+
+
+def _send(processes: Sequence[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
 
 
 @asynccontextmanager

@@ -65,7 +65,7 @@ class _Crowd:
 
 
 async def streams(options: Options) -> Report:
-    samples, sizes = Samples(), _sizes(options.calls)
+    samples, sizes = Samples(), crowd_sizes(options.calls)
     specs = (pb.JobSpec(prompt=PROMPT, steps=_STEPS, seed=seed) for seed in itertools.count())
     snapshot = pb.JobEvent(snapshot=pb.Job(spec=pb.JobSpec(prompt=PROMPT)))
     for _ in range(options.rounds):
@@ -130,9 +130,9 @@ async def _watch(server: Process, crowd: _Crowd, window: float, samples: Samples
     samples.add(_side(len(crowd)), rate=jobs / seconds, cpu_ms=1000 * cpu / jobs)
 
 
-def _sizes(most: int) -> list[int]:
+def crowd_sizes(most: int) -> list[int]:
     usual = min(IN_FLIGHT, max(1, most // 20))
-    return [usual, 10 * usual, most]
+    return [usual, 10 * usual, max(most, 20)]
 
 
 def _side(size: int) -> str:

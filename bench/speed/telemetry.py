@@ -1,14 +1,17 @@
 """What a monitored server has around it: an OTLP receiver, and a scraper of /metrics."""
 
+import asyncio
 import gzip
 import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from bench.speed.errors import BenchError
 from bench.speed.processes import free_ports
 from bench.speed.results import Line, Report, Samples
 
@@ -16,6 +19,7 @@ SAMPLINGS = {"telemetry off": None, "every job traced": 1.0, "10% traced": 0.1}
 OFF = "telemetry off"
 
 _SCRAPE_SECONDS = 1
+_EXPORT_SECONDS = 10
 
 
 class Monitor:
@@ -33,11 +37,15 @@ class Monitor:
                 "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{otlp_port}",
                 "OTEL_TRACES_SAMPLER": "parentbased_traceidratio",
                 "OTEL_TRACES_SAMPLER_ARG": str(sampling),
+                # Sooner than the default of 5 s, so that a short turn pays for its own spans.
+                "OTEL_BSP_SCHEDULE_DELAY": "1000",
                 "no_proxy": "127.0.0.1",
             }
 
-    @contextmanager
-    def scraping(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def watching(self, samples: Samples, side: str) -> AsyncIterator[None]:
+        """Scrapes meanwhile, and makes sure that what was turned on did run."""
+        self.spans = self.scrapes = 0
         stop = threading.Event()
         scraper = threading.Thread(target=self._scrape, args=(stop,))
         scraper.start()
@@ -45,7 +53,13 @@ class Monitor:
             yield
         finally:
             stop.set()
-            scraper.join()
+            await asyncio.to_thread(scraper.join)
+        deadline = time.monotonic() + _EXPORT_SECONDS
+        while self.env and not self.spans and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
+        if self.env and not (self.spans and self.scrapes):
+            raise BenchError(f"{side}: {self.spans} spans and {self.scrapes} scrapes arrived")
+        samples.add(side, spans=self.spans, scrapes=self.scrapes)
 
     def _scrape(self, stop: threading.Event) -> None:
         while self.env and not stop.is_set():
