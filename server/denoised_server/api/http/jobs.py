@@ -1,5 +1,6 @@
 """ImageService as JSON."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -10,18 +11,17 @@ from denoised_server.api.http.bodies import Fields
 from denoised_server.api.http.calls import Call
 from denoised_server.api.http.messages import fill, to_fields, unknown_field
 from denoised_server.api.http.responses import EventStream, Streamed, event, json_response, to_json
-from denoised_server.jobs import states
 from denoised_server.jobs.names import choose
 from denoised_server.jobs.refusals import invalid
 from denoised_server.jobs.streams import Stream
-from denoised_server.jobs.times import timestamp
+from denoised_server.times import timestamp
 
 _DEFAULT_TOKEN_SECONDS = 15 * 60
 _MAX_TOKEN_SECONDS = 24 * 3600
 _LAST_EVENT_ID = "finished"
 # These are between an app and the server, and no business of the browser that holds a token.
 _PRIVATE_FIELDS = {"user": "", "idempotency_key": "", "webhook_url": "", "metadata": {}}
-_STATES = {states.name_of(state): state for state in pb.JobState.values() if state}
+_STATES = {name.removeprefix("JOB_STATE_").lower(): name for name in pb.JobState.keys()[1:]}
 
 
 async def submit(call: Call) -> Response:
@@ -67,11 +67,14 @@ async def delete(call: Call) -> Response:
 
 async def search(call: Call) -> Response:
     query = call.request.query_params
-    request = fill(pb.ListJobsRequest(), {k: v for k, v in query.items() if k != "states"})
-    for name in filter(None, ",".join(query.getlist("states")).split(",")):
-        request.states.append(_STATES[choose("states", name.removeprefix("JOB_STATE_"), _STATES)])
+    names = filter(None, ",".join(query.getlist("states")).split(","))
+    states = [_STATES[choose("states", n.removeprefix("JOB_STATE_"), _STATES)] for n in names]
+    request = fill(pb.ListJobsRequest(), {**query, "states": states})
     page = await call.runtime.jobs.search(call.caller, request)
-    jobs = [_show(call, job) for job in page.jobs]
+    jobs = []
+    for job in page.jobs:
+        jobs.append(_show(call, job))
+        await asyncio.sleep(0)  # a long page takes long enough to hold up other calls
     return json_response({"jobs": jobs, "next_page_token": page.next_page_token})
 
 
