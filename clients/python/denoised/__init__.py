@@ -8,6 +8,7 @@ from denoised import errors, events
 from denoised._async_client import AsyncClient
 from denoised._blocking import Client, JobStream
 from denoised._spec import JobOptions
+from denoised._stats import Stats
 from denoised._stream import AsyncJobStream
 from denoised._values import Control, Estimate, Image, Job, JobState, Lora, Model
 
@@ -24,6 +25,7 @@ __all__ = [
     "JobStream",
     "Lora",
     "Model",
+    "Stats",
     "errors",
     "events",
 ]

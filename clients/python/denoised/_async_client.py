@@ -10,6 +10,7 @@ from denoised._chunks import ImageJoiner
 from denoised._connection import Backoff, Connection
 from denoised._endpoint import Endpoint, Pem, resolve_endpoint
 from denoised._spec import JobOptions, encode_spec, encode_update, has_images, naming
+from denoised._stats import Stats, decode_stats
 from denoised._stream import AsyncJobStream
 from denoised._transport import AsyncTransport, Transport
 from denoised._values import Estimate, Image, Job, JobState, Model
@@ -180,6 +181,12 @@ class AsyncClient:
         await self._connection.call(
             "AdminService/UnloadModel", request, Empty, repeatable=False, timeout=None
         )
+
+    async def stats(self) -> Stats:
+        """The server's devices, queues, rates and latencies, and what limits it."""
+        request = admin_pb2.GetStatsRequest()
+        reply = await self._connection.call("AdminService/GetStats", request, admin_pb2.Stats)
+        return decode_stats(reply)
 
     async def close(self) -> None:
         """Closes the connection, which cancels the jobs that are attached to it."""

@@ -133,6 +133,7 @@ class Client(_Wrapper[AsyncClient]):
     load_model = _forward(AsyncClient.load_model, _run)
     reload_model = _forward(AsyncClient.reload_model, _run)
     unload_model = _forward(AsyncClient.unload_model, _run)
+    stats = _forward(AsyncClient.stats, _run)
     close = _forward(AsyncClient.close, _run)
 
     def __enter__(self) -> Self:

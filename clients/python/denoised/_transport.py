@@ -14,6 +14,7 @@ from typing import Any, Protocol, TypeVar
 import grpc
 
 from denoised._endpoint import Endpoint
+from denoised._tracing import trace_metadata
 
 _T = TypeVar("_T")
 
@@ -61,11 +62,11 @@ class AsyncTransport:
 
     async def call(self, path: str, request: bytes, timeout: float | None) -> bytes:
         method: Any = self._channel().unary_unary(path)
-        return bytes(await method(request, timeout=timeout, metadata=self._endpoint.metadata))
+        return bytes(await method(request, timeout=timeout, metadata=_metadata(self._endpoint)))
 
     def stream(self, path: str, request: bytes, timeout: float | None) -> Replies:
         method: Any = self._channel().unary_stream(path)
-        call = method(request, timeout=timeout, metadata=self._endpoint.metadata)
+        call = method(request, timeout=timeout, metadata=_metadata(self._endpoint))
         cancelled = False
 
         async def read() -> bytes | None:
@@ -112,11 +113,11 @@ class BlockingTransport:
 
     async def call(self, path: str, request: bytes, timeout: float | None) -> bytes:
         method: Any = self._channel().unary_unary(path)
-        return bytes(method(request, timeout=timeout, metadata=self._endpoint.metadata))
+        return bytes(method(request, timeout=timeout, metadata=_metadata(self._endpoint)))
 
     def stream(self, path: str, request: bytes, timeout: float | None) -> Replies:
         method: Any = self._channel().unary_stream(path)
-        call = method(request, timeout=timeout, metadata=self._endpoint.metadata)
+        call = method(request, timeout=timeout, metadata=_metadata(self._endpoint))
 
         async def read() -> bytes | None:
             return next(call, None)
@@ -140,6 +141,10 @@ class BlockingTransport:
             if self._opened is None:
                 self._opened = _open_channel(grpc, self._endpoint)
             return self._opened
+
+
+def _metadata(endpoint: Endpoint) -> tuple[tuple[str, str], ...]:
+    return endpoint.metadata + trace_metadata()
 
 
 def _open_channel(api: Any, endpoint: Endpoint) -> Any:

@@ -17,6 +17,7 @@ class ScriptedServer(grpc.GenericRpcHandler):
     def __init__(self):
         self.answers = []
         self.calls = []
+        self.metadata = []
         self._server = grpc.server(ThreadPoolExecutor(2), [self])
         self.url = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
         self._server.start()
@@ -30,6 +31,7 @@ class ScriptedServer(grpc.GenericRpcHandler):
     def service(self, details):
         def play(request, context):
             self.calls.append((details.method.rpartition("/")[2], request))
+            self.metadata.append(context.invocation_metadata())
             for message in self.answers.pop(0):
                 if isinstance(message, status_pb2.Status):
                     context.abort_with_status(rpc_status.to_status(message))

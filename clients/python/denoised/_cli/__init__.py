@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import typer
 
-from denoised._cli import generate, jobs, models
+from denoised._cli import generate, jobs, models, top
 from denoised._cli.terminal import fail
 
 _TAKES_ANYTHING = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -37,6 +37,7 @@ def build_app() -> typer.Typer:
     app.command()(generate.generate)
     app.command()(generate.submit)
     app.command()(generate.estimate)
+    app.command()(top.top)
     app.add_typer(jobs.app, name="jobs")
     app.add_typer(models.app, name="models")
     return app

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from denoised import Client
+from denoised._async_client import DEFAULT_RETRY_FOR
 from denoised._cli.terminal import fail, note
 from denoised.errors import DenoisedError
 
@@ -43,14 +44,14 @@ class Server:
     client_cert: Annotated[Path | None, _server("A certificate, for mutual TLS.")] = None
     client_key: Annotated[Path | None, _server("The private key of --client-cert.")] = None
 
-    def connect(self) -> Client:
+    def connect(self, retry_for: float = DEFAULT_RETRY_FOR) -> Client:
         # gRPC would log each failed handshake beside our one line.
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         # The client logs when it waits out an outage, which would otherwise look like a hang.
         log = logging.getLogger("denoised")
         log.setLevel(logging.INFO)
         log.addHandler(_NOTES)
-        return Client(**dataclasses.asdict(self))
+        return Client(**dataclasses.asdict(self), retry_for=retry_for)
 
 
 def client_command(function: Callable[..., None]) -> Callable[..., None]:
