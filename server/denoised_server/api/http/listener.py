@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import resource
 import socket
 import ssl
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import uvicorn
@@ -20,12 +21,33 @@ _log = logging.getLogger(__name__)
 _IDLE_SECONDS = 75
 # Notice a vanished peer within half a minute, and so cancel its attached job.
 _KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
+_SPARE_FILES = 4096
 
 
 class _Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # they are the application's, which drains before it stops
+
+    async def main_loop(self) -> None:
+        closing = asyncio.create_task(self._close_stalled())
+        try:
+            await super().main_loop()
+        finally:
+            closing.cancel()
+
+    async def _close_stalled(self) -> None:
+        """uvicorn would wait for ever for a first request, or for the rest of any one's headers."""
+        idle: dict[Any, object] = {}
+        while True:
+            await asyncio.sleep(self.config.timeout_keep_alive)
+            idle_before, idle = idle, {}
+            for connection in list(self.server_state.connections):
+                exchange = getattr(connection, "cycle", None)
+                if connection in idle_before and idle_before[connection] is exchange:
+                    connection.transport.abort()
+                elif exchange is None or exchange.response_complete:
+                    idle[connection] = exchange
 
 
 class HttpListener:
@@ -42,6 +64,7 @@ class HttpListener:
         if not (self._socket and settings.http_address):
             return
         _keep_alive(self._socket)
+        _allow_open_files(settings.limits.max_streams + _SPARE_FILES)
         config = uvicorn.Config(
             build_app(runtime, self._settings),
             # httptools is faster, but puts no bound on headers, and loses the body of a request
@@ -84,6 +107,14 @@ def _keep_alive(listening: socket.socket) -> None:
     for name, value in _KEEPALIVE.items():
         if hasattr(socket, name):
             listening.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def _allow_open_files(count: int) -> None:
+    """Each stream is a connection, and the usual limit of 1,024 would starve the store first."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < count else count, hard))
 
 
 def _tls_options(tls: Tls | None) -> dict[str, Any]:

@@ -1,0 +1,157 @@
+import base64
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.server.api.http.web import (
+    SHOP,
+    connect,
+    picture,
+    png,
+    running_job,
+    wait_for_state,
+)
+
+
+def client_for(server, key="unused"):
+    direct = openai.DefaultHttpxClient(trust_env=False, verify=False)
+    return openai.OpenAI(base_url=f"{server.http_url}/v1", api_key=key, http_client=direct)
+
+
+@pytest.fixture
+def images(keyless, web):
+    with client_for(keyless) as client:
+        yield client.images
+
+
+def decoded(item):
+    return picture(base64.b64decode(item.b64_json, validate=True))
+
+
+def test_generate_maps_openais_parameters_and_takes_ours(images, web):
+    result = images.generate(
+        prompt="p",
+        model="gpt-image-1",
+        n=2,
+        size="32x16",
+        quality="high",
+        output_format="webp",
+        output_compression=50,
+        user="ada",
+        extra_body={"seed": 5, "steps": 2},
+    )
+    spec = web.get(f"/v1/jobs/{result._request_id}").json()["spec"]
+
+    type(result).model_validate(result.to_dict())
+    assert [(decoded(i).format, decoded(i).size) for i in result.data] == [("WEBP", (32, 16))] * 2
+    wanted = {"model": "quick", "seed": "5", "steps": 2, "user": "ada", "output_quality": 50}
+    assert spec.items() >= wanted.items()
+
+
+def test_large_image_arrives_whole(images, web):
+    result = images.generate(prompt="p", size="1024x1024")
+
+    stored = web.get(f"/v1/jobs/{result._request_id}/images/0").content
+    assert base64.b64decode(result.data[0].b64_json, validate=True) == stored
+
+
+def test_url_opens_without_the_key(keyed):
+    result = client_for(keyed, SHOP).images.generate(prompt="p", response_format="url")
+
+    assert result.data[0].url.startswith(keyed.http_url)
+    assert picture(connect(keyed).get(result.data[0].url).content).size == (16, 16)
+
+
+@pytest.mark.parametrize("partial", [0, 1, 3])
+def test_stream_sends_the_partial_images_that_were_asked_for(images, partial):
+    options = {"size": "512x256", "partial_images": partial, "extra_body": {"steps": 8}}
+    *partials, last = seen = list(images.generate(prompt="p", stream=True, **options))
+
+    assert [event.partial_image_index for event in partials] == list(range(partial))
+    assert last.type == "image_generation.completed"
+    for event in seen:
+        type(event).model_validate(event.to_dict())
+        assert (decoded(event).format, decoded(event).size) == ("PNG", (512, 256))
+
+
+def test_edit_takes_a_file_a_list_of_one_or_a_data_url(images):
+    url = f"data:image/png;base64,{base64.b64encode(png()).decode()}"
+
+    for source in ({"image": png()}, {"image": [png()]}, {"images": [{"image_url": url}]}):
+        assert decoded(images.edit(prompt="p", **source).data[0]).getpixel((0, 0)) == (255, 0, 0)
+
+
+def test_edit_with_a_mask_inpaints_and_streams(images, web):
+    mask = png((0, 0, 0, 0), mode="RGBA")
+    stream = images.edit(prompt="é", image=png(), mask=mask, stream=True, partial_images=1)
+
+    assert [event.type for event in stream] == ["image_edit.partial_image", "image_edit.completed"]
+    spec = web.get("/v1/jobs").json()["jobs"][0]["spec"]
+    assert (spec["prompt"], spec["strength"]) == ("é", 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "parameter"),
+    [
+        ({"size": "big"}, "size"),
+        ({"size": "500x500"}, "size"),
+        ({"n": 0}, "n"),
+        ({"n": 99}, "n"),
+        ({"prompt": ""}, "prompt"),
+        ({"background": "transparent"}, "background"),
+        ({"output_format": "gif"}, "output_format"),
+        ({"frame_count": 4}, "frame_count"),
+        ({"stream": True, "partial_images": 4}, "partial_images"),
+        ({"image": b"not a picture"}, "image"),
+        ({"image": png(), "mask": b"not a picture"}, "mask"),
+        ({"images": [{"image_url": "https://pictures.invalid/a.png"}]}, "image"),
+        ({"images": []}, "image"),
+    ],
+)
+def test_bad_request_names_openais_parameter(images, options, parameter):
+    method = images.edit if {"image", "images"} & set(options) else images.generate
+    with pytest.raises(openai.BadRequestError) as caught:
+        method(**{"prompt": "p", **options})
+
+    assert (caught.value.param, caught.value.type) == (parameter, "invalid_request_error")
+
+
+def test_other_refusals_raise_their_own_classes(images, keyed, web):
+    with pytest.raises(openai.NotFoundError, match="quick, slow"):
+        images.generate(prompt="p", model="other")
+    with pytest.raises(openai.BadRequestError, match="more than once"):
+        images.edit(prompt="p", image=[png(), png()])
+    with pytest.raises(openai.AuthenticationError) as caught:
+        client_for(keyed, "wrong").images.generate(prompt="p")
+    assert caught.value.code == "invalid_api_key"
+    form = {"content-type": "multipart/form-data; boundary=b"}
+    assert web.post("/v1/images/edits", content="no form", headers=form).status_code == 400
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_failed_job_raises_and_is_not_repeated(images, web, stream):
+    with pytest.raises(openai.APIError) as caught:
+        list(images.generate(prompt="[oom]", stream=stream))
+
+    assert caught.value.code == "out_of_memory"
+    assert len(web.get("/v1/jobs").json()["jobs"]) == 1
+
+
+def test_cancelled_job_raises_and_is_not_repeated(images, web):
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(images.generate, prompt="p", model="slow")
+        web.post(f"{running_job(web)}/cancel")
+
+        assert waiting.exception(60).code == "cancelled"
+
+
+def test_closing_the_stream_cancels_the_job(images, web):
+    with images.generate(prompt="p", model="slow", stream=True):
+        path = running_job(web)
+
+    wait_for_state(web, path, "CANCELLED")
+
+
+def test_models_are_listed(keyless):
+    assert [model.id for model in client_for(keyless).models.list()] == ["quick", "slow"]

@@ -1,0 +1,91 @@
+import http.client
+
+import pytest
+
+from tests.server.api.http.web import picture, running_job, submit, wait_for_state
+
+PROMPT = "a=b & 100% café"
+FORM = {"content-type": "application/x-www-form-urlencoded"}
+
+
+def spec_of(web, response):
+    return web.get(f"/v1/jobs/{response.headers['x-request-id']}").json()["spec"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"content": PROMPT},
+        {"content": PROMPT, "headers": FORM},
+        {"content": f'{{"prompt": "{PROMPT}"}}', "headers": FORM},
+        {"json": {"prompt": PROMPT}},
+        {"json": {"data": PROMPT}},
+        {"json": PROMPT},
+        {"data": {"data": PROMPT}},
+        {"files": {"data": ("prompt.txt", f"{PROMPT}\n".encode())}},
+    ],
+)
+def test_prompt_goes_in_and_an_image_comes_out(web, body):
+    response = web.post("/predictions/quick", **body)
+
+    assert (response.headers["content-type"], picture(response.content).size) == (
+        "image/png",
+        (16, 16),
+    )
+    assert spec_of(web, response)["prompt"] == PROMPT
+
+
+def test_plain_text_is_never_read_as_options(web):
+    text = '{"prompt": "p", "priority": "premium"}'
+    response = web.post("/predictions/quick", content=text, headers={"content-type": "text/plain"})
+
+    assert spec_of(web, response)["prompt"] == text
+
+
+def test_address_holds_defaults_that_the_body_overrides(web):
+    body = {"prompt": "p", "num_inference_steps": 3}
+    spec = spec_of(web, web.put("/predictions/quick/1.0?width=32&steps=9", json=body))
+
+    assert (spec["width"], spec["steps"]) == (32, 3)
+
+
+def test_pixels_are_the_image_as_rows(web):
+    address = "/predictions/quick?seed=1&width=24"
+    image = picture(web.post(address, content="p").content)
+    rows = web.post(f"{address}&output_format=pixels", content="p").json()
+
+    assert rows == [[list(image.getpixel((x, y))) for x in range(24)] for y in range(16)]
+
+
+@pytest.mark.parametrize(
+    ("model", "body", "status", "kind"),
+    [
+        ("other", "p", 404, "ModelNotFoundException"),
+        ("quick", "", 400, "BadRequestException"),
+        ("quick", b"\xff\xfe\xfd", 400, "BadRequestException"),
+        ("quick?image_count=2", "p", 400, "BadRequestException"),
+        ("quick", "[oom]", 500, "InternalServerException"),
+    ],
+)
+def test_errors_have_torchserves_shape(web, model, body, status, kind):
+    response = web.post(f"/predictions/{model}", content=body)
+
+    assert response.status_code == response.json()["code"] == status
+    assert response.json()["type"] == kind
+
+
+def test_full_queue_is_a_503(web):
+    wait_for_state(web, submit(web, model="slow"), "RUNNING")
+    for _ in range(2):
+        submit(web, model="slow", user="ada")
+
+    assert web.post("/predictions/slow?user=ada", content="p").status_code == 503
+
+
+def test_worker_that_hangs_up_cancels_its_job(keyless, web):
+    connection = http.client.HTTPConnection(keyless.http_address)
+    connection.request("POST", "/predictions/slow", "p")
+    path = running_job(web)
+    connection.close()
+
+    wait_for_state(web, path, "CANCELLED")
