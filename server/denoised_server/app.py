@@ -19,8 +19,8 @@ from denoised_server.logs import configure_logs
 from denoised_server.monitoring.exporting import flush, start_tracing
 from denoised_server.monitoring.tracing import Tracing
 from denoised_server.settings_sources import CurrentSettings
+from denoised_server.store.opening import open_store
 from denoised_server.store.records import StoreUnavailable
-from denoised_server.store.sqlite import SqliteStore
 from denoised_server.tasks import Tasks
 
 _log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class _App:
         settings = self._settings()
         listener = Listener(self._settings)
         http = HttpListener(self._settings)
-        store = SqliteStore(settings.data_dir, settings.min_free_bytes)
+        store = await open_store(settings)
         hardware = settings.devices or await asyncio.to_thread(_find_devices)
         runtime = Runtime(
             store,
@@ -70,10 +70,10 @@ class _App:
         try:
             await runtime.recover()
         except StoreUnavailable as trouble:
-            raise OperatorError(f"cannot read {settings.data_dir}: {trouble}") from None
+            raise OperatorError(f"cannot read {store.location}: {trouble}") from None
         await listener.start(runtime)
         self._tasks.spawn(listener.report_health(runtime))
-        _log.info("listening on %s, with data in %s", listener.address, settings.data_dir)
+        _log.info("listening on %s, with data in %s", listener.address, store.location)
         http.start(runtime)
         try:
             await _first(runtime.start(), self._stop.wait())

@@ -38,6 +38,10 @@ def serve(
         Path | None,
         typer.Option(metavar="DIR", help="Holds jobs and images. Default: ./denoised-data."),
     ] = None,
+    store: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="redis://HOST:PORT, to share jobs among replicas."),
+    ] = None,
     allow_unauthenticated: Annotated[
         bool,
         typer.Option("--allow-unauthenticated", help="Listen beyond loopback with no API keys."),
@@ -53,6 +57,7 @@ def serve(
         "http_listen": http_listen,
         "devices": devices,
         "data_dir": data_dir,
+        "store": store,
         "allow_unauthenticated": allow_unauthenticated or None,
     }
     status = 0

@@ -61,6 +61,12 @@ def _check_secret(secret: SecretStr) -> SecretStr:
     return secret
 
 
+def _check_store(url: SecretStr) -> SecretStr:
+    if not url.get_secret_value().startswith(("redis://", "rediss://")):
+        raise ValueError("use redis://HOST:PORT, or rediss:// for TLS; leave it out for SQLite")
+    return url
+
+
 def _check_destination(url: str) -> str:
     parse_destination(url)
     return url
@@ -174,6 +180,13 @@ class Http(Section):
     hosts: Annotated[list[str], NoDecode, _Commas] = []
 
 
+class RedisSettings(Section):
+    prefix: str = Field(default="denoised", pattern=r"^[\w.:-]+$")
+    lease_seconds: float = Field(default=15, ge=1)
+    max_bytes: _Bytes = ByteSize(2 << 30)
+    bucket: str | None = Field(default=None, pattern=r"^s3://.")
+
+
 class Webhooks(Section):
     allow: Annotated[list[_Destination], NoDecode, _Commas] = []
     secret: _Secret | None = None
@@ -196,6 +209,7 @@ class Settings(Section):
     speed: Speed = "tuned"
     cuda_graphs: bool = False
     data_dir: _Path = Path("denoised-data")
+    store: Annotated[SecretStr, AfterValidator(_check_store)] | None = None
     min_free_bytes: ByteSize = ByteSize(256 << 20)
     result_ttl_seconds: float = Field(default=24 * 3600, ge=1, le=100 * 365 * 24 * 3600)
     grace_seconds: PositiveFloat = 25
@@ -212,6 +226,7 @@ class Settings(Section):
     tls: Tls | None = None
     http: Http = Http()
     webhooks: Webhooks = Webhooks()
+    redis: RedisSettings = RedisSettings()
 
     @field_validator("listen", "http_listen")
     @classmethod

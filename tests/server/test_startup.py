@@ -7,24 +7,15 @@ import pytest
 from tests.support.server import Server
 
 
-def only_error(server):
-    """The server's last line, after checking that it failed without a traceback."""
-    assert server.start(wait=False).process.wait(120) == 1
-    *before, last = server.log().splitlines()
-    assert all(" INFO " in line for line in before), server.log()
-    assert last.startswith("error: ")
-    return last
-
-
 def test_busy_port_gets_one_clear_message(tmp_path):
     server = Server(tmp_path)
     with socket.create_server(("127.0.0.1", int(server.url.split(":")[1])), reuse_port=True):
-        assert f"cannot listen on {server.url}: Address already in use" in only_error(server)
+        assert f"cannot listen on {server.url}: Address already in use" in server.only_error()
 
 
 def test_second_server_on_one_folder_is_refused(tmp_path):
     with Server(tmp_path):
-        assert "another denoised server is using" in only_error(Server(tmp_path))
+        assert "another denoised server is using" in Server(tmp_path).only_error()
 
 
 def test_data_from_a_newer_version_is_refused_and_left_alone(tmp_path):
@@ -33,7 +24,7 @@ def test_data_from_a_newer_version_is_refused_and_left_alone(tmp_path):
     with sqlite3.connect(server.data_dir / "jobs.sqlite") as db:
         db.execute("PRAGMA user_version = 99")
 
-    assert "format 99, written by a newer denoised" in only_error(server)
+    assert "format 99, written by a newer denoised" in server.only_error()
     assert db.execute("SELECT count(*) FROM sqlite_master").fetchone() == (0,)
 
 
@@ -42,7 +33,7 @@ def test_damaged_database_gets_one_clear_message(tmp_path):
     server.data_dir.mkdir()
     (server.data_dir / "jobs.sqlite").write_bytes(os.urandom(8192))
 
-    assert "cannot open the data folder" in only_error(server)
+    assert "cannot open the data folder" in server.only_error()
 
 
 @pytest.mark.parametrize(
@@ -57,4 +48,4 @@ def test_damaged_database_gets_one_clear_message(tmp_path):
     ],
 )
 def test_bad_set_up_gets_one_clear_message(tmp_path, options, words):
-    assert words in only_error(Server(tmp_path, **options))
+    assert words in Server(tmp_path, **options).only_error()

@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_status import rpc_status
 from PIL import Image
 
-from denoised.v1 import admin_pb2_grpc, images_pb2_grpc
+from denoised.v1 import admin_pb2, admin_pb2_grpc, images_pb2_grpc
 from denoised.v1 import images_pb2 as pb
 from tests.support.server import wait_until
 
@@ -73,6 +73,12 @@ class Rpc:
 
     def generate(self, **spec):
         return Generation(self, pb.JobSpec(**spec))
+
+    def stats(self):
+        return self.admin.GetStats(admin_pb2.GetStatsRequest(), **self.options)
+
+    def unload(self, name):
+        return self.admin.UnloadModel(admin_pb2.UnloadModelRequest(name=name), **self.options)
 
     def is_healthy(self, service=""):
         request = health_pb2.HealthCheckRequest(service=service)

@@ -101,6 +101,14 @@ class Server:
 
         wait_until(printed, 180, f"the server to print {text!r}")
 
+    def only_error(self):
+        """Start it, and give its last line, after checking that it failed without a traceback."""
+        assert self.start(wait=False).process.wait(120) == 1
+        *before, last = self.log().splitlines()
+        assert all(" INFO " in line for line in before), self.log()
+        assert last.startswith("error: ")
+        return last
+
     def reread(self, config):
         """Rewrite the settings, send SIGHUP, and wait for the server to apply them."""
         done = "the settings have been reread"

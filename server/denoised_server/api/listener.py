@@ -29,7 +29,7 @@ class Listener:
     def __init__(self, settings: Callable[[], Settings]) -> None:
         self._settings = settings
         self._server = grpc.aio.server(options=list(_options(settings()).items()))
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         self.address = self._bind(settings())
 
     async def start(self, runtime: Runtime) -> None:

@@ -65,6 +65,9 @@ class Alone:
         if recovered:
             _log.info("going on with %d stored jobs", len(recovered))
 
+    def wind_down(self) -> None:
+        pass
+
     async def catch_up(self) -> None:
         pass
 

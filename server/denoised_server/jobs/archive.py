@@ -167,7 +167,12 @@ class Archive:
                 await self._store.delete_expired(time.time())
             await asyncio.sleep(min(_SWEEP_SECONDS, self._settings().result_ttl_seconds))
 
-    def ended_body(
+    def unstored_end(self, job: LiveJob, error: pb.JobError | None) -> pb.Job:
+        ended = self._ended_body(job, error, [])
+        ended.spec.CopyFrom(job.spec)
+        return ended
+
+    def _ended_body(
         self, job: LiveJob, error: pb.JobError | None, images: list[pb.ImageInfo]
     ) -> pb.Job:
         now = time.time()
@@ -202,7 +207,7 @@ class Archive:
         files: Mapping[str, bytes],
     ) -> tuple[pb.Job | None, bool]:
         if not await job.is_stored():
-            return self._with_spec(job, self.ended_body(job, error, images)), False
+            return self.unstored_end(job, error), False
         async with job.files_lock:
             try:
                 while True:
@@ -224,28 +229,23 @@ class Archive:
         images: list[pb.ImageInfo],
         files: Mapping[str, bytes],
     ) -> tuple[pb.Job | None, bool]:
-        ended = self.ended_body(job, error, images)
+        ended = self._ended_body(job, error, images)
         states.check_change(job.state, ended.state)
         record = record_of(job, ended, attempt)
-        self._with_spec(job, ended)
+        ended.spec.CopyFrom(job.spec)
         delivery = delivery_for(ended, job) if job.spec.webhook_url else None
         is_cancel = ended.state == states.CANCELLED
         with self._monitor.writing():
             is_ours = await self._store.finish(record, files, delivery, any_attempt=is_cancel)
         if not is_ours:
             if (stored := await self._store.get(job.id)) is None:
-                return self._with_spec(job, self.ended_body(job, lost_by_store(), [])), False
+                return self.unstored_end(job, lost_by_store()), False
             return (view_of(stored) if stored.expire_time else None), False
         if sum(map(len, files.values())) <= _HAND_OVER_BYTES:
             job.small_results = files
         if delivery:
             self._courier.wake()
         return ended, True
-
-    @staticmethod
-    def _with_spec(job: LiveJob, body: pb.Job) -> pb.Job:
-        body.spec.CopyFrom(job.spec)
-        return body
 
     def _count_unsaved(self, results: int, size: int) -> None:
         self._unsaved_results += results

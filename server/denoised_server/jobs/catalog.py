@@ -103,8 +103,10 @@ class Catalog:
                 raise
             finally:
                 self._trial = None
-            if old := self._served.get(name):
-                self._pool.shell.change().replace_model(old.key, model.key, self._pool.shell.now())
+            # Jobs for a model that only other replicas serve are queued under its bare name.
+            old, shell = self._served.get(name), self._pool.shell
+            shell.change().replace_model(old.key if old else name, model.key, shell.now())
+            if old:
                 self._retire(old.key)
             self._served[name] = model
             self._pool.announce_change()
@@ -113,7 +115,10 @@ class Catalog:
 
     def unload(self, name: str) -> None:
         key = self._served.pop(name).key
-        self.on_unloaded(self._pool.shell.change().remove_model(key, self._pool.shell.now()))
+        shell = self._pool.shell
+        if name in self.elsewhere:
+            shell.change().replace_model(key, name, shell.now())
+        self.on_unloaded(shell.change().remove_model(key, shell.now()))
         self._retire(key)
         self._pool.announce_change()
         _log.info("model %s is unloaded", name)

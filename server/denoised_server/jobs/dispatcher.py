@@ -67,6 +67,9 @@ class Dispatcher:
     def scheduled(self, job_id: str) -> LiveJob | None:
         return slot.job if (slot := self._slots.get(job_id)) else None
 
+    def model_key(self, job: LiveJob) -> str | None:
+        return self._pool.scheduler.model_of(job.id) if job.id in self._slots else None
+
     def enqueue(self, job: LiveJob, *, admitted: bool = False) -> None:
         """Raises the scheduler's refusals, unless the job was admitted before."""
         model = self._catalog.find(job.spec.model)

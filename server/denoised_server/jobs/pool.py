@@ -17,10 +17,12 @@ _log = logging.getLogger(__name__)
 
 
 class Pool:
-    def __init__(self, devices: Mapping[str, Device], policy: Policy, monitor: Monitor) -> None:
+    def __init__(
+        self, devices: Mapping[str, Device], policy: Policy, monitor: Monitor, replica: str
+    ) -> None:
         self._monitor = monitor
         self.devices = devices
-        self.scheduler = Scheduler(policy)  # for questions; events go through `shell`
+        self.scheduler = Scheduler(policy, replica)  # for questions; events go through `shell`
         self.shell = Shell(self.scheduler, self._apply)
         self.budgets: dict[str, int] = {}  # of the devices that are up
         self.warm: set[str] = set()  # those of them that have warmed a model up

@@ -27,8 +27,6 @@ _STAGES: Mapping[engine.Stage, Literal["encode", "replay", "pass", "decode"]] = 
 class Audience(Protocol):
     """Other replicas, which follow the jobs that run here."""
 
-    def worked(self, done: WorkDone) -> None: ...
-
     def stepped(self, job: LiveJob, step: int) -> None: ...
 
     def previewed(self, job: LiveJob, previews: Sequence[pb.Preview]) -> None: ...
@@ -100,8 +98,6 @@ class Reports:
     def _charge(self, device: str, worked: engine.Worked) -> None:
         done = WorkDone(device, _STAGES[worked.stage], worked.rows, worked.seconds, worked.passes)
         self._shell.change().record(done, self._shell.now())
-        if self.audience:
-            self.audience.worked(done)
         seconds_per_row = worked.seconds / max(1, sum(worked.rows.values()))
         jobs = list(filter(None, map(self._dispatcher.scheduled, worked.rows)))
         is_pass = worked.stage is engine.Stage.PASS

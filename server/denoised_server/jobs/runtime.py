@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from denoised_server.errors import OperatorError
 from denoised_server.executors.fleet import Device
@@ -30,11 +31,14 @@ from denoised_server.settings_sources import CurrentSettings
 from denoised_server.store.sqlite import SqliteStore
 from denoised_server.tasks import Tasks
 
+if TYPE_CHECKING:
+    from denoised_server.store.redis.store import RedisStore
+
 
 class Runtime:
     def __init__(
         self,
-        store: SqliteStore,
+        store: "SqliteStore | RedisStore",
         devices: Mapping[str, Device],
         tracing: Tracing | None,
         settings: CurrentSettings,
@@ -49,19 +53,35 @@ class Runtime:
         self._courier = Courier(store, monitor, tracing, settings)
         self._archive = archive = Archive(store, self._courier, monitor, writes, settings)
         self._roster = roster = Roster(archive, Journal(monitor, settings), tracing, writes)
-        self.pool = pool = Pool(devices, settings().policy(), monitor)
+        replica = "" if isinstance(store, SqliteStore) else store.connection.replica
+        self.pool = pool = Pool(devices, settings().policy(), monitor, replica)
         self._catalog = catalog = Catalog(pool, monitor, settings)
         self._dispatcher = dispatcher = Dispatcher(pool, catalog, roster, archive)
-        Reports(pool, dispatcher, archive, monitor, writes)
-        self._sharing: Sharing = Alone(
-            store=store,
-            archive=archive,
-            roster=roster,
-            catalog=catalog,
-            dispatcher=dispatcher,
-            jobs_can_crash_server=jobs_can_crash_server,
-            settings=settings,
-        )
+        reports = Reports(pool, dispatcher, archive, monitor, writes)
+        self._sharing: Sharing
+        if isinstance(store, SqliteStore):
+            self._sharing = Alone(
+                store=store,
+                archive=archive,
+                roster=roster,
+                catalog=catalog,
+                dispatcher=dispatcher,
+                jobs_can_crash_server=jobs_can_crash_server,
+                settings=settings,
+            )
+        else:
+            from denoised_server.jobs.cluster.replica import Replica  # imports redis
+
+            self._sharing = Replica(
+                store=store,
+                archive=archive,
+                roster=roster,
+                pool=pool,
+                catalog=catalog,
+                dispatcher=dispatcher,
+                reports=reports,
+                settings=settings,
+            )
         self._intake = intake = Intake(
             store=store,
             archive=archive,
@@ -127,6 +147,7 @@ class Runtime:
     async def drain(self, deadline: float) -> None:
         """Refuse new jobs, and wait for those that a stop would interrupt and that can finish."""
         self._intake.closed = refusals.draining
+        self._sharing.wind_down()
         self.pool.announce_change()
         at_stake = [job for job in self._roster.jobs.values() if job.callers or job.device]
         while (left := deadline - time.monotonic()) > 0:

@@ -18,6 +18,9 @@ class Sharing(Protocol):
     def begin(self) -> None:
         """The models are loaded: schedule those jobs."""
 
+    def wind_down(self) -> None:
+        """Leave queued jobs to other replicas, if there are any."""
+
     async def catch_up(self) -> None:
         """Return once all that was committed before now shows in the roster, if it can."""
 

@@ -35,6 +35,7 @@ class SqliteStore:
     """A Store. One server holds it, so that server's own checks of keys and caps are enough."""
 
     def __init__(self, folder: Path, min_free_bytes: int) -> None:
+        self.location = str(folder)
         self._min_free_bytes = min_free_bytes
         self._lock = filelock.FileLock(folder / "lock", thread_local=False)
         try:

@@ -1,0 +1,103 @@
+"""A replica's lease, and the channel on which changes are announced in the order they were made."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager, suppress
+
+from redis.asyncio.client import PubSub
+
+from denoised_server.store.records import StoreUnavailable
+from denoised_server.store.redis.connection import TIMEOUT_SECONDS, Connection
+
+_POLL_SECONDS = 0.25
+
+
+class Feed:
+    def __init__(self, connection: Connection, lease_seconds: float) -> None:
+        self._connection = connection
+        self._redis = connection.redis
+        self._lease_seconds = lease_seconds
+        self._echo_channel = f"{connection.channel}:{connection.replica}"
+        self._echoes: dict[bytes, asyncio.Future[None]] = {}
+        self._numbers = itertools.count()
+        self._doubt: str | None = None
+        connection.on_doubt = self.doubt
+
+    def doubt(self, cause: str) -> None:
+        """End the subscription, so that its reader starts again from what Redis holds."""
+        self._doubt = cause
+
+    async def renew(self, status: bytes, others: Collection[str]) -> set[str]:
+        """Also announces the status. Gives those of the others whose leases have run out."""
+        milliseconds = str(round(1000 * self._lease_seconds))
+        gone = await self._connection.run(
+            "renew", status, milliseconds=milliseconds, others=list(others)
+        )
+        return {replica.decode() for replica in gone}
+
+    async def give_up_lease(self) -> None:
+        with self._connection.failures():
+            await self._redis.delete(f"{self._connection.prefix}lease:{self._connection.replica}")
+
+    async def announce(self, kind: bytes, text: bytes) -> None:
+        with self._connection.failures():
+            await self._redis.publish(self._connection.channel, b"%s %s" % (kind, text))
+
+    async def catch_up(self) -> None:
+        """Return once the reader has handled all that was announced before now."""
+        token = b"%d" % next(self._numbers)
+        self._echoes[token] = echo = asyncio.get_running_loop().create_future()
+        try:
+            with self._connection.failures():
+                await self._redis.publish(self._echo_channel, token)
+            await asyncio.wait([echo], timeout=TIMEOUT_SECONDS)
+        finally:
+            del self._echoes[token]
+
+    @asynccontextmanager
+    async def subscription(self) -> AsyncIterator[AsyncIterator[tuple[bytes, bytes]]]:
+        """Gives (kind, text) for all from here on. Raises StoreUnavailable if any may be missed."""
+        await self._connection.reset()
+        self._doubt = None
+        pubsub = self._redis.pubsub()
+        try:
+            with self._connection.failures():
+                await pubsub.subscribe(self._connection.channel, self._echo_channel)
+                for _ in range(2):
+                    if not await pubsub.get_message(timeout=TIMEOUT_SECONDS):
+                        raise TimeoutError("no answer")
+            yield self._read(pubsub)
+        finally:
+            self._wake(*self._echoes)
+            with suppress(StoreUnavailable), self._connection.failures():
+                await pubsub.aclose()
+
+    async def _read(self, pubsub: PubSub) -> AsyncIterator[tuple[bytes, bytes]]:
+        heard_at = time.monotonic()
+        for count in itertools.count(1):
+            with self._connection.failures():
+                message = await pubsub.get_message(timeout=_POLL_SECONDS)
+                # Our own status comes back every second.
+                if not message and time.monotonic() - heard_at > TIMEOUT_SECONDS:
+                    raise TimeoutError("no answer")
+            if self._doubt:
+                raise StoreUnavailable(self._doubt)
+            if not message:
+                continue
+            heard_at = time.monotonic()
+            if message["type"] != "message":
+                raise StoreUnavailable("the subscription was interrupted")
+            if message["channel"].decode() == self._echo_channel:
+                self._wake(message["data"])
+            else:
+                kind, _, text = message["data"].partition(b" ")
+                yield kind, text
+            if count % 100 == 0:
+                await asyncio.sleep(0)
+
+    def _wake(self, *tokens: bytes) -> None:
+        for echo in filter(None, map(self._echoes.get, tokens)):
+            if not echo.done():
+                echo.set_result(None)

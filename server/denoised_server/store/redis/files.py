@@ -1,0 +1,67 @@
+"""Where a shared job's files are: strings in Redis, or objects in a bucket that Redis names.
+
+An object is listed as loose before it is written and after its job lets it go, so no crash
+leaves one behind. Its name is never used twice, so a late writer cannot spoil another's.
+"""
+
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
+
+from denoised_server.store.records import StoreUnavailable
+from denoised_server.store.redis.connection import Connection
+
+if TYPE_CHECKING:
+    from denoised_server.store.redis.bucket import Bucket
+
+_UPLOAD_SECONDS = 3600
+_SWEEP_SIZE = 500
+
+
+@dataclass(frozen=True, slots=True)
+class Staged:
+    """Files that are ready for the operation that commits them."""
+
+    entries: list[dict[str, str]]
+    data: list[bytes]
+
+
+class Files:
+    def __init__(self, connection: Connection, bucket: "Bucket | None") -> None:
+        self._connection = connection
+        self._redis = connection.redis
+        self._loose = f"{connection.prefix}loose"
+        self._bucket = bucket
+
+    async def stage(self, job_id: str, files: Mapping[str, bytes]) -> Staged:
+        if not (self._bucket and files):
+            return Staged([{"name": name, "object": ""} for name in files], list(files.values()))
+        objects = {name: f"{job_id}/{name}-{secrets.token_hex(4)}" for name in files}
+        with self._connection.failures():
+            deadline = time.time() + _UPLOAD_SECONDS
+            await self._redis.zadd(self._loose, dict.fromkeys(objects.values(), deadline))
+        await self._bucket.put({objects[name]: data for name, data in files.items()})
+        return Staged([{"name": name, "object": where} for name, where in objects.items()], [])
+
+    async def read(self, job_id: str, name: str, offset: int, size: int) -> bytes | None:
+        last = -1 if size < 0 else offset + size - 1
+        where, *data = await self._connection.run(
+            "read_file", id=job_id, name=name, first=str(offset), last=str(last)
+        )
+        if not where:
+            return next(iter(data), None)
+        if self._bucket is None:
+            raise StoreUnavailable("the file is in a bucket, and this replica has no redis.bucket")
+        return await self._bucket.get(where.decode(), offset, size)
+
+    async def sweep(self, now: float) -> None:
+        while self._bucket:
+            with self._connection.failures():
+                found = await self._redis.zrangebyscore(self._loose, 0, now, 0, _SWEEP_SIZE)
+                names = [name.decode() for name in cast(list[bytes], found)]
+                if not names:
+                    return
+                await self._bucket.delete(names)
+                await self._redis.zrem(self._loose, *names)

@@ -1,0 +1,290 @@
+-- Every change to the shared state, each one atomic. docs/storage.md lists the keys.
+-- Nothing here chooses a job: the replicas' schedulers do, and `claim` settles their races.
+--
+-- ARGV: key prefix, channel, calling replica, operation, its arguments as JSON, then files' bytes.
+-- Numbers that are stored travel as strings, because cjson would round them.
+
+local P, channel, me = ARGV[1], ARGV[2], ARGV[3]
+local QUEUED, RUNNING = '1', '2'
+local call = redis.call
+
+local function load(id)
+  local flat = call('HGETALL', P .. 'job:' .. id)
+  if #flat == 0 then return nil end
+  local job = {}
+  for i = 1, #flat, 2 do job[flat[i]] = flat[i + 1] end
+  return job
+end
+
+local function load_live(id)
+  local job = load(id)
+  if job and job.expire_time == '' then return job end
+end
+
+local function save(job, changes, kind)
+  local flat = {}
+  for field, value in pairs(changes) do
+    job[field] = value
+    flat[#flat + 1] = field
+    flat[#flat + 1] = value
+  end
+  call('HSET', P .. 'job:' .. job.id, unpack(flat))
+  call('PUBLISH', channel, (kind or 'changed') .. ' ' .. cjson.encode(job))
+end
+
+local function is_superseded(job, attempt)
+  return tonumber(job.attempt) > tonumber(attempt)
+end
+
+local function is_alive(replica)
+  return call('EXISTS', P .. 'lease:' .. replica) == 1
+end
+
+local function within_tenant(job, name)
+  return #job.tenant .. ':' .. job.tenant .. ':' .. name
+end
+
+local function indexes(job)
+  local keys = { P .. 'jobs', P .. 'tenant:' .. job.tenant }
+  if job.user ~= '' then keys[3] = P .. 'user:' .. job.user end
+  return keys
+end
+
+-- The counts of jobs that wait for their first claim.
+
+local function scopes(job)
+  local fields = { server = 'server', tenant = 'tenant:' .. job.tenant }
+  if job.user ~= '' then fields.user = 'user:' .. within_tenant(job, job.user) end
+  return fields
+end
+
+local function count_waiting(job, change)
+  for _, field in pairs(scopes(job)) do
+    if call('HINCRBY', P .. 'waiting', field, change) <= 0 then call('HDEL', P .. 'waiting', field) end
+  end
+end
+
+local function stop_waiting(job)
+  if job.attempt == '0' then count_waiting(job, -1) end
+end
+
+-- Files. A job's hash maps each name to an object in the bucket, or to '' for a string here.
+
+local function fits(files, most_bytes)
+  local total = tonumber(call('GET', P .. 'file_bytes') or 0)
+  for i, file in ipairs(files) do
+    if file.object == '' then total = total + #ARGV[5 + i] end
+  end
+  return total <= most_bytes
+end
+
+local function drop_files(id, should_go)
+  local flat = call('HGETALL', P .. 'files:' .. id)
+  for i = 1, #flat, 2 do
+    local name, object = flat[i], flat[i + 1]
+    if not should_go or should_go(name) then
+      local key = P .. 'file:' .. id .. ':' .. name
+      call('HDEL', P .. 'files:' .. id, name)
+      if object == '' then
+        call('DECRBY', P .. 'file_bytes', call('STRLEN', key))
+        call('UNLINK', key)
+      else
+        call('ZADD', P .. 'loose', 0, object)
+      end
+    end
+  end
+end
+
+local function put_files(id, files)
+  for i, file in ipairs(files) do
+    call('HSET', P .. 'files:' .. id, file.name, file.object)
+    if file.object == '' then
+      call('SET', P .. 'file:' .. id .. ':' .. file.name, ARGV[5 + i])
+      call('INCRBY', P .. 'file_bytes', #ARGV[5 + i])
+    else
+      call('ZREM', P .. 'loose', file.object)
+    end
+  end
+end
+
+local function free_key(job)
+  if job.idempotency_key ~= '' then
+    call('HDEL', P .. 'keys', within_tenant(job, job.idempotency_key))
+  end
+end
+
+local function erase(id)
+  local job = load(id)
+  if job and job.expire_time == '' then return end
+  -- First, because a Redis that is out of memory lets a script go on once it has removed something.
+  call('UNLINK', P .. 'job:' .. id)
+  call('ZREM', P .. 'expiry', id)
+  if not job then return end
+  for _, index in ipairs(indexes(job)) do call('ZREM', index, id) end
+  free_key(job)
+  drop_files(id)
+end
+
+local operations = {}
+
+function operations.insert(a)
+  local job = a.job
+  local key = within_tenant(job, job.idempotency_key)
+  if job.idempotency_key ~= '' and call('HEXISTS', P .. 'keys', key) == 1 then return 'key' end
+  for scope, field in pairs(scopes(job)) do
+    if tonumber(call('HGET', P .. 'waiting', field) or 0) >= a.caps[scope] then return scope end
+  end
+  if not fits(a.files, a.most_bytes) then return 'full' end
+  call('ZADD', P .. 'live', 0, job.id)
+  for _, index in ipairs(indexes(job)) do call('ZADD', index, 0, job.id) end
+  if job.idempotency_key ~= '' then call('HSET', P .. 'keys', key, job.id) end
+  count_waiting(job, 1)
+  put_files(job.id, a.files)
+  job.replica, job.device, job.holder = '', '', me
+  save({ id = job.id }, job, 'new')
+  return 'ok'
+end
+
+-- Gives each job's new attempt, or 0.
+function operations.claim(a)
+  local attempts, may_claim = {}, is_alive(me)
+  for i, id in ipairs(a.ids) do
+    local job = may_claim and load_live(id)
+    attempts[i] = 0
+    if job and (job.replica == '' or job.replica == me) then
+      attempts[i] = job.attempt + 1
+      stop_waiting(job)
+      save(job, { state = RUNNING, attempt = tostring(attempts[i]), replica = me, device = a.device })
+    end
+  end
+  return attempts
+end
+
+-- The new attempt shuts the old owner out, should it ever wake.
+function operations.release(a)
+  for _, id in ipairs(a.ids) do
+    local job = load_live(id)
+    if job and job.replica ~= '' and not is_alive(job.replica) then
+      local crashes = job.crashes + (job.state == RUNNING and 1 or 0)
+      save(job, {
+        state = QUEUED, attempt = tostring(job.attempt + 1), crashes = tostring(crashes),
+        replica = '', device = '',
+      })
+    end
+  end
+end
+
+function operations.update(a)
+  local job, new = load_live(a.job.id), a.job
+  if not job or job.replica ~= me or is_superseded(job, new.attempt) then return 0 end
+  local changes = { state = new.state, crashes = new.crashes, body = new.body }
+  if new.state == QUEUED then changes.replica, changes.device = '', '' end
+  save(job, changes)
+  return 1
+end
+
+function operations.amend(a)
+  local job = load_live(a.id)
+  if job then save(job, a.changes) end
+end
+
+function operations.finish(a)
+  local job, new = load_live(a.job.id), a.job
+  if not job or (not a.any_attempt and is_superseded(job, new.attempt)) then return 'fenced' end
+  if #a.files > 0 and not fits(a.files, a.most_bytes) then return 'full' end
+  call('ZREM', P .. 'live', job.id)
+  call('ZADD', P .. 'expiry', new.expire_time, job.id)
+  stop_waiting(job)
+  if new.idempotency_key == '' then free_key(job) end
+  drop_files(job.id)
+  put_files(job.id, a.files)
+  if a.delivery then
+    call('HSET', P .. 'deliveries', job.id, a.delivery)
+    call('ZADD', P .. 'due', a.due_time, job.id)
+  end
+  save(job, new)
+  return 'ok'
+end
+
+function operations.write_log(a)
+  local job = load_live(a.id)
+  if not job or is_superseded(job, a.attempt) then return 'fenced' end
+  if not fits(a.files, a.most_bytes) then return 'full' end
+  drop_files(a.id, function(name)
+    return tonumber(string.match(name, '^log%-(%d+)$') or -1) >= a.index
+  end)
+  put_files(a.id, a.files)
+  return 'ok'
+end
+
+function operations.delete(a)
+  erase(a.id)
+  call('ZREM', P .. 'due', a.id)
+  call('HDEL', P .. 'deliveries', a.id)
+end
+
+function operations.expire(a)
+  local ids = call('ZRANGEBYSCORE', P .. 'expiry', '-inf', a.now, 'LIMIT', 0, a.limit)
+  for _, id in ipairs(ids) do erase(id) end
+  return #ids
+end
+
+function operations.get(a)
+  local id = a.id or call('HGET', P .. 'keys', within_tenant(a, a.key))
+  local job = id and load(id)
+  return job and cjson.encode(job)
+end
+
+-- A page of an index, newest first.
+function operations.page(a)
+  local jobs = {}
+  for _, id in ipairs(call('ZREVRANGEBYLEX', P .. a.index, a.before, '-', 'LIMIT', 0, a.limit)) do
+    jobs[#jobs + 1] = cjson.encode(load(id) or { id = id })
+  end
+  return jobs
+end
+
+-- Gives the object's name, or '' and the bytes.
+function operations.read_file(a)
+  local object = call('HGET', P .. 'files:' .. a.id, a.name)
+  if object ~= '' then return { object } end
+  return { '', call('GETRANGE', P .. 'file:' .. a.id .. ':' .. a.name, a.first, a.last) }
+end
+
+function operations.next_deliveries(a)
+  local flat = call('ZRANGE', P .. 'due', 0, a.limit - 1, 'WITHSCORES')
+  for i = 1, #flat, 2 do flat[i] = call('HGET', P .. 'deliveries', flat[i]) end
+  return flat
+end
+
+-- With `was_due`, only if no other replica has moved it since.
+function operations.move_delivery(a)
+  local due = call('ZSCORE', P .. 'due', a.id)
+  if not due or (a.was_due and tonumber(due) ~= tonumber(a.was_due)) then return 0 end
+  call('ZADD', P .. 'due', a.due_time, a.id)
+  if a.failures then
+    local delivery = cjson.decode(call('HGET', P .. 'deliveries', a.id))
+    delivery.failures = a.failures
+    call('HSET', P .. 'deliveries', a.id, cjson.encode(delivery))
+  end
+  return 1
+end
+
+function operations.delete_delivery(a)
+  call('ZREM', P .. 'due', a.id)
+  call('HDEL', P .. 'deliveries', a.id)
+end
+
+-- Gives those of the other replicas whose leases have run out.
+function operations.renew(a)
+  call('DEL', P .. 'lease:' .. me) -- so that the lease outlasts a Redis that is out of memory
+  call('SET', P .. 'lease:' .. me, '', 'PX', a.milliseconds)
+  call('PUBLISH', channel, 'status ' .. ARGV[6])
+  local gone = {}
+  for _, replica in ipairs(a.others) do
+    if not is_alive(replica) then gone[#gone + 1] = replica end
+  end
+  return gone
+end
+
+return operations[ARGV[4]](cjson.decode(ARGV[5]))

@@ -1,0 +1,191 @@
+"""The store that replicas share."""
+
+import json
+import time
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from dataclasses import asdict
+from itertools import count
+from typing import Self
+
+from denoised_server.settings import RedisSettings
+from denoised_server.store.records import (
+    CapReached,
+    Delivery,
+    JobQuery,
+    JobRecord,
+    KeyTaken,
+    QueueCaps,
+    StoreUnavailable,
+)
+from denoised_server.store.redis.connection import Connection
+from denoised_server.store.redis.files import Files
+from denoised_server.store.redis.rows import SharedJob, from_json, from_row, to_row, to_text
+
+_PAGE_SIZE = 200
+_SHARE_FOR_NEW_JOBS = 0.9  # of the byte cap; the rest is for the results of accepted ones
+_LIVE_STATES = {1, 2, 3}
+
+
+class RedisStore:
+    """A Store, with claims beside it. Here, a job must be claimed before it is updated."""
+
+    def __init__(self, connection: Connection, files: Files, max_bytes: int) -> None:
+        self.connection = connection
+        self.location = connection.address
+        self._run = connection.run
+        self._files = files
+        self._max_bytes = max_bytes
+
+    @classmethod
+    async def open(cls, url: str, settings: RedisSettings) -> Self:
+        connection = Connection(url, settings.prefix)
+        await connection.check()
+        bucket = None
+        if settings.bucket:
+            from denoised_server.store.redis.bucket import Bucket
+
+            await (bucket := Bucket(settings.bucket)).check()
+        return cls(connection, Files(connection, bucket), settings.max_bytes)
+
+    async def close(self) -> None:
+        await self.connection.redis.aclose()
+
+    async def insert(self, job: JobRecord, files: Mapping[str, bytes], caps: QueueCaps) -> None:
+        answer = await self._commit("insert", job.id, files, job=to_row(job), caps=asdict(caps))
+        if answer == "key":
+            raise KeyTaken
+        if answer != "ok":
+            raise CapReached(answer, getattr(caps, answer))
+
+    async def claim(self, job_ids: Sequence[str], device: str) -> list[int]:
+        """Each job's new attempt, or 0 where it is not to be had. Needs a live lease."""
+        return list(await self._run("claim", ids=job_ids, device=device))
+
+    async def release(self, job_ids: Sequence[str]) -> None:
+        """Queue those again whose replica's lease has run out."""
+        await self._run("release", ids=job_ids)
+
+    async def hold(self, job_id: str) -> None:
+        await self._run("amend", id=job_id, changes={"holder": self.connection.replica})
+
+    async def update(self, job: JobRecord) -> bool:
+        """To make it queued gives up the claim."""
+        return bool(await self._run("update", job=to_row(job)))
+
+    async def amend(self, job_id: str, spec: bytes) -> None:
+        await self._run("amend", id=job_id, changes={"spec": to_text(spec)})
+
+    async def finish(
+        self,
+        job: JobRecord,
+        files: Mapping[str, bytes],
+        delivery: Delivery | None,
+        *,
+        any_attempt: bool = False,
+    ) -> bool:
+        answer = await self._commit(
+            "finish",
+            job.id,
+            files,
+            job=to_row(job),
+            any_attempt=any_attempt,
+            delivery=delivery and json.dumps(asdict(delivery)),
+            due_time=delivery and repr(delivery.due_time),
+        )
+        return answer == "ok"
+
+    async def get(self, job_id: str) -> JobRecord | None:
+        return from_json(row).record if (row := await self._run("get", id=job_id)) else None
+
+    async def get_by_key(self, tenant: str, key: str) -> JobRecord | None:
+        row = await self._run("get", tenant=tenant, key=key)
+        return from_json(row).record if row else None
+
+    async def unfinished(self) -> list[SharedJob]:
+        """Oldest first."""
+        return [job async for job in self._scan("live", None, _PAGE_SIZE)][::-1]
+
+    async def search(self, query: JobQuery, now: float) -> list[JobRecord]:
+        index = "jobs" if query.tenant is None else f"tenant:{query.tenant}"
+        if query.user is not None:
+            index = f"user:{query.user}"
+        elif query.states and _LIVE_STATES.issuperset(query.states):
+            index = "live"
+        found = []
+        size = _PAGE_SIZE if query.states else min(query.limit, _PAGE_SIZE)
+        async for shared in self._scan(index, query.before_id, size):
+            job = shared.record
+            if (
+                query.tenant in (None, job.tenant)
+                and (not query.states or job.state in query.states)
+                and (job.expire_time is None or job.expire_time > now)
+            ):
+                found.append(job)
+                if len(found) == query.limit:
+                    break
+        return found
+
+    async def delete(self, job_id: str) -> None:
+        await self._run("delete", id=job_id)
+        await self._files.sweep(time.time())
+
+    async def delete_expired(self, now: float) -> None:
+        while await self._run("expire", now=repr(now), limit=_PAGE_SIZE) == _PAGE_SIZE:
+            pass
+        await self._files.sweep(now)
+
+    async def read_file(
+        self, job_id: str, name: str, offset: int = 0, size: int = -1
+    ) -> bytes | None:
+        return await self._files.read(job_id, name, offset, size)
+
+    async def write_log(self, job_id: str, attempt: int, index: int, data: bytes) -> None:
+        files = {f"log-{index}": data}
+        await self._commit("write_log", job_id, files, id=job_id, attempt=attempt, index=index)
+
+    async def read_log(self, job_id: str) -> tuple[bytes, ...]:
+        segments, indexes = [], count()
+        while (data := await self.read_file(job_id, f"log-{next(indexes)}")) is not None:
+            segments.append(data)
+        return tuple(segments)
+
+    async def next_deliveries(self, limit: int, skip: Collection[str]) -> list[Delivery]:
+        flat = await self._run("next_deliveries", limit=limit + len(skip)) if limit else []
+        deliveries = (
+            Delivery(**json.loads(text) | {"due_time": float(due_time)})
+            for text, due_time in zip(flat[::2], flat[1::2], strict=True)
+        )
+        return [delivery for delivery in deliveries if delivery.job_id not in skip][:limit]
+
+    async def hold_delivery(self, delivery: Delivery, until: float) -> bool:
+        times = {"was_due": repr(delivery.due_time), "due_time": repr(until)}
+        return bool(await self._run("move_delivery", id=delivery.job_id, **times))
+
+    async def postpone_delivery(self, job_id: str, due_time: float, failures: int) -> None:
+        await self._run("move_delivery", id=job_id, due_time=repr(due_time), failures=failures)
+
+    async def delete_delivery(self, job_id: str) -> None:
+        await self._run("delete_delivery", id=job_id)
+
+    async def _commit(
+        self, operation: str, job_id: str, files: Mapping[str, bytes], **arguments: object
+    ) -> str:
+        staged = await self._files.stage(job_id, files)
+        most = self._max_bytes * (1 if operation == "finish" else _SHARE_FOR_NEW_JOBS)
+        answer: bytes = await self._run(
+            operation, *staged.data, files=staged.entries, most_bytes=most, **arguments
+        )
+        if answer == b"full":
+            raise StoreUnavailable("the files in Redis have reached redis.max_bytes")
+        return answer.decode()
+
+    async def _scan(self, index: str, before: str | None, size: int) -> AsyncIterator[SharedJob]:
+        while True:
+            bound = f"({before}" if before else "+"
+            page = await self._run("page", index=index, before=bound, limit=size)
+            for row in map(json.loads, page):
+                before = row["id"]
+                if "state" in row:  # unless Redis has evicted it
+                    yield from_row(row)
+            if len(page) < size:
+                return

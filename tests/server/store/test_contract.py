@@ -1,0 +1,204 @@
+"""What the jobs layer relies on, from every store."""
+
+import asyncio
+import random
+import secrets
+from dataclasses import replace
+
+import obstore
+import pytest
+from obstore.store import S3Store
+
+from denoised_server.settings import RedisSettings
+from denoised_server.store.records import Delivery, JobQuery, JobRecord, QueueCaps
+from denoised_server.store.redis.feed import Feed
+from denoised_server.store.redis.store import RedisStore
+from denoised_server.store.sqlite import SqliteStore
+from tests.support.bucket import BUCKET_URL, s3_server
+from tests.support.redis import RedisServer
+from tests.support.rpc import Rpc
+from tests.support.server import Server
+
+QUEUED, RUNNING, SUCCEEDED, CANCELLED = 1, 2, 4, 6
+ODD = 'añn \0 "*" \U0001f600:/'
+JOB = JobRecord("job_1", "shop", ODD, QUEUED, 0, 0, ODD, b"\0\xff", None, "", b"\xfe", b"queued")
+DELIVERY = Delivery(JOB.id, "shop", "http://127.0.0.1/hook", '{"a": "/"}', due_time=1.7e9 + 1 / 3)
+CAPS = QueueCaps(10_000, 10_000, 10_000)
+BIG = random.Random(0).randbytes(300_000)
+
+
+@pytest.fixture(scope="module")
+def redis(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis"), "--appendfsync", "no") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def aws(tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("s3")) as variables, pytest.MonkeyPatch.context() as env:
+        for name, value in variables.items():
+            env.setenv(name, value)
+        yield
+
+
+@pytest.fixture(params=["sqlite", "redis", "bucket"])
+async def store(request, tmp_path):
+    if request.param == "sqlite":
+        store = SqliteStore(tmp_path, min_free_bytes=0)
+    else:
+        name = secrets.token_hex(4)
+        bucket = f"{BUCKET_URL}/{name}" if request.param == "bucket" else None
+        if bucket:
+            request.getfixturevalue("aws")
+        settings = RedisSettings(prefix=name, bucket=bucket)
+        store = await RedisStore.open(request.getfixturevalue("redis").url, settings)
+        await Feed(store.connection, 600).renew(b"{}", [])
+    await store.insert(JOB, {"input-init": b"pixels"}, CAPS)
+    yield store
+    await store.close()
+
+
+async def start(store, job=JOB, attempt=1):
+    if isinstance(store, RedisStore):
+        while (await store.claim([job.id], "cpu"))[0] < attempt:
+            pass
+    running = replace(job, state=RUNNING, attempt=attempt)
+    assert await store.update(running)
+    return running
+
+
+def ended(job, **changes):
+    return replace(job, **{"state": SUCCEEDED, "expire_time": 1.7e9 + 0.123456, **changes})
+
+
+def query(**changes):
+    return replace(JobQuery(None, None, (), None, 1000), **changes)
+
+
+async def test_job_comes_back_as_it_went_in(store):
+    assert await store.get(JOB.id) == JOB
+    assert await store.get_by_key("shop", ODD) == JOB
+    assert await store.get_by_key("another", ODD) is None
+    assert await store.get("job_2") is None
+    assert await store.read_file(JOB.id, "input-init") == b"pixels"
+
+
+@pytest.mark.parametrize("image", [b"png", BIG], ids=["small", "big"])
+async def test_job_is_finished_once_and_only_by_its_latest_attempt(store, image):
+    running = await start(store, attempt=2)
+    stale, done = ended(running, attempt=1, body=b"stale"), ended(running, body=b"done")
+
+    assert not await store.update(replace(running, attempt=1))
+    assert not await store.finish(stale, {"image-0": image[::-1]}, DELIVERY)
+    assert await store.next_deliveries(9, []) == []
+    assert await store.finish(done, {"image-0": image}, DELIVERY)
+    assert not await store.finish(ended(running, attempt=3), {"image-0": image[::-1]}, DELIVERY)
+    assert not await store.update(replace(running, attempt=3))
+    assert await store.get(JOB.id) == done
+    assert await store.next_deliveries(9, []) == [DELIVERY]
+    assert await store.read_file(JOB.id, "image-0") == image
+    assert await store.read_file(JOB.id, "image-0", 1, 1) == image[1:2]
+    assert await store.read_file(JOB.id, "image-0", 2, 1 << 20) == image[2:]
+    assert await store.read_file(JOB.id, "input-init") is None
+
+
+async def test_cancel_wins_over_any_attempt_and_frees_the_key(store):
+    await start(store, attempt=2)
+    cancelled = ended(JOB, state=CANCELLED, idempotency_key=None)
+
+    assert await store.finish(cancelled, {}, None, any_attempt=True)
+    assert await store.get_by_key("shop", ODD) is None
+    await store.insert(replace(JOB, id="job_2"), {}, CAPS)
+    await store.delete(JOB.id)
+    assert (await store.get_by_key("shop", ODD)).id == "job_2"
+
+
+async def test_progress_and_changes_to_the_spec_do_not_undo_each_other(store):
+    running = await start(store)
+    await store.amend(JOB.id, b"premium")
+    await store.update(replace(running, body=b"step 5"))
+
+    assert await store.get(JOB.id) == replace(running, spec=b"premium", body=b"step 5")
+
+
+async def test_concurrent_writes_each_get_their_own_answer(store):
+    running = await start(store)
+    records = [replace(running, id=JOB.id if n % 2 else "job_absent") for n in range(50)]
+
+    assert await asyncio.gather(*map(store.update, records)) == [False, True] * 25
+
+
+async def test_log_segment_replaces_those_after_it_and_a_gap_ends_the_log(store):
+    await start(store, attempt=2)
+    for index in (0, 1, 2, 10):
+        await store.write_log(JOB.id, 2, index, b"old %d" % index)
+    assert len(await store.read_log(JOB.id)) == 3
+
+    await store.write_log(JOB.id, 2, 1, b"new")
+    await store.write_log(JOB.id, 1, 0, b"from a stale attempt")
+    assert await store.read_log(JOB.id) == (b"old 0", b"new")
+
+
+async def test_search_filters_and_pages_newest_first(store):
+    jobs = [
+        replace(JOB, id=f"job_2{n:03}", tenant="ab"[n % 2], user=f"u{n % 3}", idempotency_key=None)
+        for n in range(450)
+    ]
+    await asyncio.gather(*(store.insert(job, {}, CAPS) for job in jobs))
+    await store.finish(ended(jobs[0], expire_time=50), {}, None)
+    await store.finish(ended(jobs[2], expire_time=150), {}, None)
+
+    async def ids(**changes):
+        return [int(job.id[-3:]) for job in await store.search(query(**changes), now=100)]
+
+    assert await ids(limit=2) == [449, 448]
+    assert await ids(tenant="a") == list(range(448, 0, -2))
+    assert await ids(tenant="a", user="u0", before_id="job_2018") == [12, 6]
+    assert await ids(tenant="a", states=(QUEUED,), before_id="job_2007") == [6, 4]
+    assert await ids(states=(SUCCEEDED, CANCELLED)) == [2]
+
+
+async def test_expiry_takes_the_job_with_its_key_and_files_but_leaves_its_webhook(store):
+    done = ended(await start(store))
+    await store.finish(done, {"image-0": BIG}, DELIVERY)
+    await store.delete_expired(done.expire_time - 1)
+    assert await store.get(JOB.id)
+
+    await store.delete_expired(done.expire_time)
+    assert await store.get(JOB.id) is await store.get_by_key("shop", ODD) is None
+    assert await store.read_file(JOB.id, "image-0") is None
+    assert await store.next_deliveries(9, []) == [DELIVERY]
+
+
+async def test_delete_takes_everything(store):
+    await store.finish(ended(await start(store)), {"image-0": b"png"}, DELIVERY)
+    await store.delete(JOB.id)
+
+    assert await store.search(query(), now=0) == await store.next_deliveries(9, []) == []
+    assert await store.read_file(JOB.id, "image-0") is None
+
+
+async def test_webhook_is_postponed_until_it_is_deleted(store):
+    await store.finish(ended(await start(store)), {}, DELIVERY)
+    assert await store.next_deliveries(9, [JOB.id]) == await store.next_deliveries(0, []) == []
+    assert await store.hold_delivery(DELIVERY, 2e9)
+
+    await store.postpone_delivery(JOB.id, 3e9, 1)
+    assert await store.next_deliveries(9, []) == [replace(DELIVERY, due_time=3e9, failures=1)]
+    await store.delete_delivery(JOB.id)
+    assert await store.next_deliveries(9, []) == []
+
+
+def test_server_keeps_images_in_the_bucket_and_leaves_nothing_behind(redis, aws, tmp_path):
+    bucket = f"{BUCKET_URL}/served"
+    config = f'store = "{redis.url}"\nredis = {{ prefix = "served", bucket = "{bucket}" }}'
+    with Server(tmp_path, config=config) as server:
+        rpc = Rpc(server.url)
+        job = rpc.run(width=1024, height=512)
+
+        assert rpc.picture(job).size == (1024, 512)
+        assert len(obstore.list(S3Store.from_url(bucket)).collect()) == 1
+        assert not redis.client.keys("served:v1:file:*")
+        rpc.call("DeleteJob", job_id=job.id)
+        assert not obstore.list(S3Store.from_url(bucket)).collect()
+        assert all(b":lease:" in key for key in redis.client.keys("served:v1:*"))

@@ -1,0 +1,33 @@
+import sqlite3
+
+import pytest
+
+from denoised_server.errors import OperatorError
+from denoised_server.store.migrations import MIGRATIONS, migrate
+from denoised_server.store.records import JobRecord, QueueCaps
+from denoised_server.store.sqlite import SqliteStore
+
+
+async def test_files_that_a_crash_left_without_a_job_are_removed(tmp_path):
+    store = SqliteStore(tmp_path, min_free_bytes=0)
+    job = JobRecord("job_1", "", "", 1, 0, 0, None, b"", None, "", b"", b"")
+    await store.insert(job, {"input-init": b"pixels"}, QueueCaps(1, 1, 1))
+    (tmp_path / "files" / "job_orphan").mkdir()
+
+    assert await store.unfinished() == [job]
+    assert [path.name for path in (tmp_path / "files").iterdir()] == [job.id]
+    await store.close()
+
+
+def test_migrations_keep_data_and_a_failed_one_changes_nothing():
+    db = sqlite3.connect(":memory:", isolation_level=None)
+    migrate(db)
+    db.execute("INSERT INTO small_files VALUES ('job_1', '', '')")
+    add_column = "ALTER TABLE small_files ADD COLUMN extra DEFAULT 7"
+
+    with pytest.raises(sqlite3.Error):
+        migrate(db, [*MIGRATIONS, f"{add_column}; SELECT nonsense"])
+    migrate(db, [*MIGRATIONS, add_column])
+    assert db.execute("SELECT job_id, extra FROM small_files").fetchall() == [("job_1", 7)]
+    with pytest.raises(OperatorError, match="newer denoised"):
+        migrate(db)
