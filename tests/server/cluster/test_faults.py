@@ -24,10 +24,13 @@ def test_dead_replicas_job_resumes_from_its_log_and_its_callers_jobs_are_cancell
     attached = call.until("snapshot")
     wait_until(lambda: redis.client.exists(f"denoised:v1:file:{job.id}:log-0"))
     owner.server.kill()
+    # The fake engine's log is its step, so moving that on shows whether the log is read.
+    for segment in redis.client.keys(f"denoised:v1:file:{job.id}:log-*"):
+        redis.client.set(segment, "97")
 
-    done = other.rpc.wait(job)
-    assert done.state == pb.JOB_STATE_SUCCEEDED
-    assert done.timings.device_time.ToTimedelta().total_seconds() < 2 * 0.05 * LONG["steps"]
+    events = list(other.rpc.watch(job))
+    assert events[-1].finished.state == pb.JOB_STATE_SUCCEEDED
+    assert {90, 98} & {event.progress.step for event in events} == {98}
     assert other.rpc.wait(attached).state == pb.JOB_STATE_CANCELLED
 
 
