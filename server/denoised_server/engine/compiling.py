@@ -97,7 +97,8 @@ class CompiledDenoiser:
             self._decline(f"its compiled code raised {type(error).__name__}")
             return None
         if output is None:
-            self._decline(f"it was not compiled for a batch of {total} rows")
+            size = "small" if total < self._example.rows else "large"
+            self._decline(f"a batch was too {size} for its compiled code")
             return None
         return split(output, [*rows, padded - total])[:-1]
 

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 _SMALL_PRODUCT = 1 << 21  # multiplications; below this, oneDNN's set-up costs more than it saves
+_MANY_ROWS = 32
 _SMALL_KERNEL = 1 << 16  # weights; below this, rearranging them costs next to nothing
 
 
@@ -47,15 +48,27 @@ def _is_large_and_plain(layer: nn.Conv2d) -> bool:
 
 
 def _is_small(inputs: Tensor, weight: Tensor) -> bool:
+    work = inputs.numel() * weight.shape[0]
     # A plain comparison would tie compiled code to one range of batch sizes.
-    return statically_known_true(inputs.numel() * weight.shape[0] < _SMALL_PRODUCT)
-
-
-def _multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(
-        inputs, weight, bias, "none", [], ""
+    return statically_known_true(work < _SMALL_PRODUCT) or statically_known_true(
+        work // inputs.shape[0] < _SMALL_PRODUCT // _MANY_ROWS
     )
-    return product
+
+
+def _multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        return torch.ops.denoised.multiply(inputs, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+
+
+def _empty_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return inputs.new_empty((*inputs.shape[:-1], weight.shape[0]))
+
+
+# The compiler takes oneDNN's operator only with constant weights, so it is shown one of ours.
+torch.library.define("denoised::multiply", "(Tensor inputs, Tensor weight, Tensor? bias) -> Tensor")
+torch.library.impl("denoised::multiply", "cpu", _multiply)
+torch.library.register_fake("denoised::multiply", _empty_product)
 
 
 class _Linear(nn.Linear):

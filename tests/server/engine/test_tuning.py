@@ -70,6 +70,22 @@ def test_cpu_kernels_compute_what_the_stock_layers_do(layer, shape, is_replaced,
     assert bool(products) == (is_replaced and torch.backends.mkl.is_available())
 
 
+def test_cpu_kernels_compile_once_for_every_batch_size(tmp_path, monkeypatch):
+    """Through Inductor. One product needs no C++, and so takes seconds."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    layer = torch.nn.Linear(256, 512)
+    expected = copy.deepcopy(layer)
+    cpu_kernels.use_cpu_kernels([layer])
+    compiled = torch.compile(layer, fullgraph=True, dynamic=False)
+    with torch.inference_mode():
+        few, many = torch.randn(2, 256), torch.randn(64, 256)
+        torch._dynamo.mark_dynamic(
+            few, 0, min=2, max=64
+        )  # fails if the code needs a narrower range
+        for inputs in (few, many):
+            torch.testing.assert_close(compiled(inputs), expected(inputs))
+
+
 def test_a_tuned_model_that_is_offloaded_layer_by_layer_draws_the_same(zoo, floats):
     job = task("a", "sd", steps=1, image_count=12)  # enough rows for the CPU kernels to apply
     run(zoo.new_engine("sd", EngineOptions("cpu", "tuned"), offload="sequential"), job)
