@@ -20,6 +20,8 @@ from tests.support.server import Server
 
 PROMPT = "a red circle on blue"
 KEYS = {"big": "big-tenant-benchmark-key", "small": "small-tenant-benchmark-key"}
+# One thread, which leaves a core to the event loop and to this load generator.
+THREADS = "threads = 1\n"
 TENANTS = "".join(
     f'[tenants.{name}]\nkeys = ["{KEYS[name]}"]\nweight = {weight}\n'
     for name, weight in (("big", 3), ("small", 1))
@@ -46,7 +48,7 @@ class Rig:
     scale: float  # on every duration
 
     async def cap_batches(self, size: int) -> None:
-        config = f"[scheduler]\nmax_batch_size = {size}\n{TENANTS}"
+        config = f"{THREADS}[scheduler]\nmax_batch_size = {size}\n{TENANTS}"
         await asyncio.to_thread(self.server.reread, config)
 
 
@@ -147,7 +149,8 @@ async def premium(rig: Rig) -> None:
         print(
             f"premium, {name}: first step after {1e3 * median(waits):.0f} ms "
             f"(at most {1e3 * max(waits):.0f}), "
-            f"latency {1e3 * median(each.latency for each in calls):.0f} ms"
+            f"latency {1e3 * median(each.latency for each in calls):.0f} ms, "
+            f"batch at most {max(each.job.timings.mean_batch_size for each in calls):.1f}"
         )
     runs = [
         [c.job.timings.denoising + c.job.timings.decoding for c in cs] for cs in (idle, flooded)
@@ -200,9 +203,8 @@ async def estimates(rig: Rig) -> None:
 
 
 async def two_executors(folder: Path, scale: float) -> None:
-    """Each executor has one thread, on both sides."""
     servers = [
-        Server(folder / str(index), "demo", config="threads = 1", devices=devices)
+        Server(folder / str(index), "demo", config=THREADS, devices=devices)
         for index, devices in enumerate(["cpu,cpu", "cpu", "cpu"])
     ]
     async with AsyncExitStack() as stack:
@@ -225,7 +227,7 @@ ON_ONE_SERVER = {each.__name__: each for each in (batching, shares, premium, lig
 
 async def run(names: list[str], folder: Path, scale: float) -> None:
     if chosen := [ON_ONE_SERVER[name] for name in names if name in ON_ONE_SERVER]:
-        with Server(folder / "one", "demo", config=TENANTS) as server:
+        with Server(folder / "one", "demo", config=THREADS + TENANTS) as server:
             async with (
                 AsyncClient(server.url, api_key=KEYS["big"]) as big,
                 AsyncClient(server.url, api_key=KEYS["small"]) as small,

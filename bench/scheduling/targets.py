@@ -101,7 +101,7 @@ def premium_in_a_flood(fleet: Fleet, jobs: int) -> Premium:
 
 def behind_a_flood(fleet: Fleet, theirs: int) -> float:
     """When the last of a user's 4 jobs ends, if another user has just submitted so many."""
-    simulation = fleet.start()
+    simulation = fleet.start(Policy(max_queued_per_user=10_000))
     for _ in range(3 * fleet.slots):  # lets it learn the batch size
         simulation.submit(job(user="earlier"))
     simulation.run()
@@ -185,9 +185,9 @@ class Overload:
 
 
 def deadlines_in_overload(fleet: Fleet, jobs: int, seed: int = 4) -> Overload:
-    """Twice the capacity, and every job allows four times what a job takes in a full batch."""
+    """Twice the capacity, and every job allows four times what it takes on an idle server."""
     simulation, rng = fleet.start(seed=seed), random.Random(seed)
-    allowed = 4 * fleet.hardware.job_time(job(images=fleet.width))
+    allowed = 4 * fleet.job_time
 
     def submit() -> None:
         simulation.submit(job(mixed_class(rng), f"user{rng.randrange(20)}", max_latency=allowed))
@@ -232,9 +232,14 @@ def replicas(hardware: Hardware, count: int, seconds: float) -> Replicated:
     )
 
 
-def throughput(fleet: Fleet, jobs: int) -> float:
-    simulation, rng = fleet.start(), random.Random(5)
-    keep_busy(simulation, lambda: job(passes=rng.choice([20, 30, 40])), 2 * fleet.slots)
-    seconds = jobs / fleet.capacity
-    simulation.run(seconds)
-    return sum(trace.outcome == "succeeded" for trace in simulation.traces.values()) / seconds
+def two_executors(fleet: Fleet, jobs: int) -> float:
+    """Their throughput, against that of two servers with one each."""
+
+    def throughput(devices: int, seed: int) -> int:
+        simulation, rng = replace(fleet, devices=devices).start(seed=seed), random.Random(seed)
+        in_flight = 2 * devices * fleet.width
+        keep_busy(simulation, lambda: job(passes=rng.choice([20, 30, 40])), in_flight)
+        simulation.run(jobs / replace(fleet, devices=2).capacity)
+        return sum(trace.passes for trace in simulation.traces.values())
+
+    return throughput(2, seed=1) / (throughput(1, seed=2) + throughput(1, seed=3))

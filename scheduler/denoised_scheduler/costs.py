@@ -9,9 +9,12 @@ from denoised_scheduler.values import Calibration, DeviceId, ModelId, Shape
 
 SETTLED = 5  # samples before an average is trusted
 MEMORY = 20  # samples
+POOLED_INERTIA = 5  # a queue outlasts the slow spells that a running job has to reckon with
 SHIFT = 1.6  # passes that are off by this factor, so many in a row, mean a new speed
 GAIN_PER_DOUBLING = 1.1  # the least rise in throughput that is told from noise and worth latency
+CLEAR_GAIN = 1.3
 FIRST_RETRY, LAST_RETRY = 256, 8192  # passes between new tries of a batch size that did not pay
+EARLY_RETRY = 32  # where smaller batches clearly pay, so noise is the likelier cause
 MAX_CURVES = 8192
 SHAPES_TOLD = 4
 TICK = 1e-6  # no stage takes less, which keeps ratios finite
@@ -30,7 +33,7 @@ class Average:
         self.samples = samples
         self._first: list[float] = []
 
-    def add(self, sample: float) -> None:
+    def add(self, sample: float, memory: int = MEMORY) -> None:
         if sample < TICK:
             sample = TICK
         self.samples += 1
@@ -39,28 +42,36 @@ class Average:
             self.value = median(self._first)
         else:
             change = sample - self.value if sample < 2 * self.value else self.value
-            self.value += change / (self.samples if self.samples < MEMORY else MEMORY)
+            self.value += change / (self.samples if self.samples < memory else memory)
 
 
 class _Point:
     """Passes whose rows round up to one power of two."""
 
-    __slots__ = ("rows", "seconds")
+    __slots__ = ("_told", "rows", "seconds")
 
     def __init__(self, rows: int, seconds: float, samples: int = 0) -> None:
         self.rows = Average(rows, samples)
         self.seconds = Average(seconds, samples)
+        self._told = samples > 0
 
-    def beats(self, smaller: "_Point") -> bool:
+    @property
+    def guessed(self) -> bool:
+        """Whether it still rests mostly on the calibration, which was timed only once."""
+        return self._told and self.seconds.samples < 3 * SETTLED
+
+    def beats(self, smaller: "_Point", *, clearly: bool = False) -> bool:
         growth = self.rows.value / smaller.rows.value
         gain = growth * smaller.seconds.value / self.seconds.value
-        return gain >= math.pow(GAIN_PER_DOUBLING, math.log2(growth))
+        least = CLEAR_GAIN if clearly or smaller.guessed else GAIN_PER_DOUBLING
+        return gain >= math.pow(least, math.log2(growth))
 
 
 class Curve:
     """One shape's times."""
 
-    def __init__(self, shape: Shape, calibration: Calibration) -> None:
+    def __init__(self, shape: Shape, calibration: Calibration, inertia: int = 1) -> None:
+        self._inertia = inertia
         known = calibration.shape
         scale = shape.width * shape.height / (known.width * known.height)
         self.encode = Average(calibration.encode_seconds)
@@ -125,8 +136,8 @@ class Curve:
         if point is None:
             point = self._points[bucket] = _Point(rows, seconds)
         shifted = self._follow_shift(point, rows, seconds)
-        point.rows.add(rows)
-        point.seconds.add(seconds)
+        point.rows.add(rows, MEMORY * self._inertia)
+        point.seconds.add(seconds, MEMORY * self._inertia)
         self._retry_in -= 1
         if self._retry_in <= 0:
             # Noise may have condemned the next size up. Forgetting it has it tried again.
@@ -147,7 +158,7 @@ class Curve:
         if odd and (odd[0] > 1) != (ratio > 1):
             odd.clear()
         odd.append(ratio)
-        if len(odd) < SETTLED:
+        if len(odd) < SETTLED * self._inertia:
             return False
         for each in self._points.values():
             each.seconds.value *= min(odd) if ratio > 1 else max(odd)
@@ -167,7 +178,8 @@ class Curve:
         # A batch that was barely bigger says little about one of twice the size.
         untried = bigger is None or bigger.rows.value < 1.4 * best
         if best != self.best_rows:
-            self._retry_every = self._retry_in = FIRST_RETRY
+            steep = best > min(settled) and settled[best].beats(self._line[0], clearly=True)
+            self._retry_every = self._retry_in = EARLY_RETRY if steep else FIRST_RETRY
         self.best_rows = best
         self.allowed_rows = 2 * best if untried else best
 
@@ -243,7 +255,8 @@ class Costs:
         return next((each for each in told if each.shape.model == model), _GUESS)
 
     def _fresh(self, device: DeviceId | None, shape: Shape) -> Curve:
-        return Curve(shape, self._calibration(device, shape.model))
+        inertia = POOLED_INERTIA if device is None else 1
+        return Curve(shape, self._calibration(device, shape.model), inertia)
 
     def _tellers(self, device: DeviceId | None) -> Iterable[dict[Shape, tuple[Calibration, Curve]]]:
         if device is None:

@@ -43,6 +43,15 @@ def test_batches_settle_on_one_where_batching_gains_nothing():
     assert part_at(1, sizes) > 0.97
 
 
+def test_a_calibration_that_was_a_little_slow_does_not_make_batching_look_good():
+    steady = replace(GPU, noise=0, outliers=0)
+    simulation = server([replace(steady, pass_seconds=1.1)])
+    simulation.executors["gpu0"].hardware = steady
+    keep_busy(simulation, job, 8)
+    simulation.run(1000)
+    assert part_at(1, batch_sizes(simulation, since=100)) > 0.97
+
+
 def test_batches_stop_growing_where_the_gain_ends():
     simulation = server([replace(GPU, fixed_part=0.3, noise=0, outliers=0)])
     keep_busy(simulation, job, 20)
