@@ -43,6 +43,7 @@ def dashboard(stats: Stats, trouble: str | None = None, *, bars: bool = True) ->
 
 def _summary(stats: Stats) -> list[Text]:
     queued = sum(each.queued for each in stats.classes)
+    paused = sum(each.paused for each in stats.classes)
     return [
         _figures(
             "Requests/s",
@@ -52,7 +53,9 @@ def _summary(stats: Stats) -> list[Text]:
             over=f"{stats.window:.0f} s",
         ),
         _figures("Latency", p50=_latency(stats.latency_p50), p99=_latency(stats.latency_p99)),
-        _figures("Queue", jobs=str(queued), backlog=duration(stats.backlog)),
+        _figures(
+            "Waiting", queued=str(queued), paused=str(paused), backlog=duration(stats.backlog)
+        ),
     ]
 
 

@@ -66,19 +66,21 @@ async def _run(call: Call, fields: Fields, kind: str) -> Response:
     if delivery.stream:
         return EventStream(_events(call, stream, kind, delivery.partial_images), stream.job_id)
     job = await result_of(stream)
-    body = _result(call, job, delivery.as_urls)
+    body = _result(call, job, delivery.response_format)
     return Streamed(body, "application/json", {"x-request-id": job.id})
 
 
-async def _result(call: Call, job: pb.Job, as_urls: bool) -> AsyncGenerator[bytes, None]:
+async def _result(call: Call, job: pb.Job, response_format: str) -> AsyncGenerator[bytes, None]:
     """Written piece by piece, because all of a job's images can be hundreds of megabytes."""
     yield to_json({"created": job.finish_time.seconds, **_facts(job.spec)})[:-1] + b',"data":['
     for index in range(len(job.images)):
-        comma = b"," if index else b""
-        if as_urls:
-            yield comma + to_json({"url": _image_url(call, job.id, index)})
+        # Both by default, because OpenAI's older models default to one and its newer to the other.
+        url = None if response_format == "b64_json" else _image_url(call, job.id, index)
+        yield (b"," if index else b"") + b'{"url":' + to_json(url)
+        if response_format == "url":
+            yield b"}"
             continue
-        yield comma + b'{"b64_json":"'
+        yield b',"b64_json":"'
         async for piece in call.image_pieces(job.id, index):
             yield base64.b64encode(piece)  # a chunk's length is a multiple of 3
         yield b'"}'

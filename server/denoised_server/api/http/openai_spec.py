@@ -31,22 +31,24 @@ _MAX_PARTIAL_IMAGES = 3
 class Delivery:
     stream: bool
     partial_images: int
-    as_urls: bool
+    response_format: str  # empty if none was asked for
 
 
 def take_delivery(fields: Fields) -> Delivery:
     """Removes the parameters that are not about the job."""
+    has_format = fields.get("response_format") is not None
+    response_format = _take_choice(fields, "response_format", ("b64_json", "url"))
     return Delivery(
         stream=_take_choice(fields, "stream", ("false", "true")) == "true",
         partial_images=_take_number(fields, "partial_images", 0, _MAX_PARTIAL_IMAGES) or 0,
-        as_urls=_take_choice(fields, "response_format", ("b64_json", "url")) == "url",
+        response_format=response_format if has_format else "",
     )
 
 
 def take_spec(fields: Fields, delivery: Delivery, models: Sequence[pb.Model]) -> pb.JobSpec:
     """Empties `fields`. What OpenAI does not define is read as a field of the spec."""
-    for hint in _HINTS:
-        fields.pop(hint, None)
+    for ignored in [key for key, value in fields.items() if key in _HINTS or value is None]:
+        del fields[ignored]
     _take_choice(fields, "background", ("auto", "opaque"))
     if not fields.get("prompt"):
         raise invalid("prompt", "is missing")

@@ -1,6 +1,7 @@
 """TorchServe's inference API."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from io import BytesIO
@@ -14,7 +15,7 @@ from denoised_server.api.http.bodies import Body, Fields
 from denoised_server.api.http.calls import Call, result_of
 from denoised_server.api.http.jobs import image_response
 from denoised_server.api.http.messages import fill
-from denoised_server.api.http.problems import BodyRefusal, Problem
+from denoised_server.api.http.problems import Problem
 from denoised_server.api.http.responses import Streamed, to_json
 from denoised_server.jobs.refusals import invalid
 
@@ -22,6 +23,7 @@ from denoised_server.jobs.refusals import invalid
 _PROMPT_NAMES = ("prompt", "data", "body", "inputs", "text")
 _FIELD_OF = dict.fromkeys(_PROMPT_NAMES, "prompt") | {"num_inference_steps": "steps"}
 _MAX_FORM_FIELDS = 64
+_MAX_FORM_BYTES = 1 << 20  # unquoting is slow, and files belong in JSON or a multipart form
 _PIXELS = "pixels"
 _EXCEPTIONS = {
     401: "InvalidKeyException",
@@ -54,15 +56,12 @@ async def _read(body: Body) -> Fields:
     if body.is_multipart:
         return await body.multipart()
     data = await body.read()
-    if body.media_type == "application/json":
+    # `curl -d` calls anything a form, and `requests` gives a string no type at all.
+    looks_like_json = not body.media_type.startswith("text/") and re.match(rb'\s*\{\s*["}]', data)
+    if body.media_type == "application/json" or looks_like_json:
         value = body.decode(data)
         return value if isinstance(value, dict) else {"prompt": value}
-    if not body.media_type.startswith("text/"):
-        # `curl -d` calls anything a form, and `requests` gives a string no type at all.
-        with suppress(BodyRefusal):
-            if isinstance(value := body.decode(data), dict):
-                return value
-    if body.media_type == "application/x-www-form-urlencoded":
+    if body.media_type == "application/x-www-form-urlencoded" and len(data) <= _MAX_FORM_BYTES:
         with suppress(ValueError):
             form = dict(parse_qsl(data.decode(), max_num_fields=_MAX_FORM_FIELDS))
             if any(name in form for name in _PROMPT_NAMES):

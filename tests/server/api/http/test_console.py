@@ -3,7 +3,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.server.api.http.web import OPS, SHOP, picture, submit, wait_for_state
+from tests.server.api.http.web import KEYED, OPS, SHOP, connect, picture, submit, wait_for_state
 from tests.support.browser import open_page
 
 HTML = """<img src=x onerror="document.title='run'"><script>document.title='run'</script>&amp;"""
@@ -97,6 +97,27 @@ def test_key_is_asked_for_and_only_an_admin_sees_the_devices(page, keyed):
     sign_in(OPS)
     expect(page.locator("#devices")).to_contain_text("cpu")
     expect(page.locator("#queues")).to_contain_text("premium")
+
+
+def test_apps_page_follows_a_job_with_a_token_once_its_origin_is_listed(page, serve, keyless):
+    server, _ = serve(config=KEYED)
+    shop = connect(server, SHOP)
+    events_url = shop.post(f"{submit(shop)}/token").json()["events_url"]
+    follow = """([server, path]) => new Promise((done) => {
+        const events = new EventSource(server + path);
+        events.onerror = () => events.readyState === events.CLOSED && done("blocked");
+        events.addEventListener("finished", ({ data }) => {
+            events.close();
+            const picture = new Image();
+            picture.src = server + JSON.parse(data).finished.images[0].url;
+            done(picture.decode().then(() => picture.naturalWidth));
+        });
+    })"""
+    page.goto(f"{keyless.http_url}/healthz")  # any page of another origin will do
+
+    assert page.evaluate(follow, [server.http_url, events_url]) == "blocked"
+    server.reread(f'http.cors_origins = ["{keyless.http_url}"]{KEYED}')
+    assert page.evaluate(follow, [server.http_url, events_url]) == 16
 
 
 def test_job_is_followed_across_a_restart(page, serve):

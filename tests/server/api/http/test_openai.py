@@ -50,16 +50,17 @@ def test_generate_maps_openais_parameters_and_takes_ours(images, web):
 
 
 def test_large_image_arrives_whole(images, web):
-    result = images.generate(prompt="p", size="1024x1024")
+    result = images.generate(prompt="p", size="1024x1024", frame_count=None)
 
     stored = web.get(f"/v1/jobs/{result._request_id}/images/0").content
     assert base64.b64decode(result.data[0].b64_json, validate=True) == stored
+    assert web.get(result.data[0].url).content == stored
 
 
 def test_url_opens_without_the_key(keyed):
     result = client_for(keyed, SHOP).images.generate(prompt="p", response_format="url")
 
-    assert result.data[0].url.startswith(keyed.http_url)
+    assert result.data[0].url.startswith(keyed.http_url) and result.data[0].b64_json is None
     assert picture(connect(keyed).get(result.data[0].url).content).size == (16, 16)
 
 

@@ -1,7 +1,8 @@
 import socket
 
 from tests.server.api.http.web import OPS, SHOP, connect, refusal
-from tests.support.server import Server
+from tests.support.receiver import Receiver
+from tests.support.server import Server, wait_until
 
 
 def test_probes_and_metrics_need_no_key_and_take_any_name(keyed, keyless):
@@ -35,6 +36,21 @@ def test_stats_are_for_admins(keyed):
 
     assert [device["name"] for device in stats["devices"]] == ["cpu"]
     assert refusal(connect(keyed, SHOP).get("/v1/stats")) == (403, "NOT_ALLOWED")
+
+
+def test_traceparent_header_continues_the_callers_trace(serve):
+    trace_id = "5a" * 16
+    with Receiver() as collector:
+        exporting = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url,
+            "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
+            "OTEL_BSP_SCHEDULE_DELAY": "50",
+        }
+        server, _ = serve(env=exporting)
+        headers = {"traceparent": f"00-{trace_id}-{'6b' * 8}-01"}
+        connect(server).post("/predictions/fake", content="p", headers=headers)
+
+        assert bytes.fromhex(trace_id) in wait_until(lambda: collector.posts)[0].body
 
 
 def test_each_refusal_is_counted_once(keyed):

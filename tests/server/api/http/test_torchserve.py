@@ -61,6 +61,7 @@ def test_pixels_are_the_image_as_rows(web):
     ("model", "body", "status", "kind"),
     [
         ("other", "p", 404, "ModelNotFoundException"),
+        ("quick", '{"prompt": "p",}', 400, "BadRequestException"),
         ("quick", "", 400, "BadRequestException"),
         ("quick", b"\xff\xfe\xfd", 400, "BadRequestException"),
         ("quick?image_count=2", "p", 400, "BadRequestException"),

@@ -14,8 +14,8 @@ export function startStage(listener) {
   onChange = listener;
   byId("cancel").addEventListener("click", cancel);
   document.addEventListener("keydown", (event) => {
-    const isForUs = event.key === "Escape" && !event.isComposing;
-    if (isForUs && shown && !byId("cancel").hidden) cancel();
+    const closesAList = event.isComposing || event.target instanceof HTMLSelectElement;
+    if (event.key === "Escape" && !closesAList && shown && !byId("cancel").hidden) cancel();
   });
 }
 
