@@ -4,7 +4,7 @@ import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
-for name in [name for name in os.environ if name.startswith("DENOISED_")]:
+for name in [name for name in os.environ if name.startswith(("DENOISED_", "OTEL_"))]:
     del os.environ[name]
 
 

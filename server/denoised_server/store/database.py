@@ -18,6 +18,8 @@ class Database:
     def __init__(self, path: Path) -> None:
         # Older SQLite builds can race when two connections write or checkpoint a WAL.
         self._writer = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        if not self._writer.execute("PRAGMA page_count").fetchone()[0]:
+            self._writer.execute("PRAGMA auto_vacuum = INCREMENTAL")
         self._writer.execute("PRAGMA journal_mode = WAL")
         self._writer.execute("PRAGMA synchronous = FULL")
         self._writer.execute("PRAGMA secure_delete = ON")
@@ -44,9 +46,9 @@ class Database:
         return await changed
 
     async def scrub(self) -> None:
-        """Empty the WAL, which still holds the text of deleted rows."""
-        sql = "PRAGMA wal_checkpoint(TRUNCATE)"
-        await _run(self._write_thread, lambda: self._writer.execute(sql).fetchall())
+        """Give deleted rows' room back, and empty the WAL, which still holds their text."""
+        sql = "PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)"
+        await _run(self._write_thread, lambda: self._writer.executescript(sql).fetchall())
 
     async def close(self) -> None:
         if self._committing:

@@ -17,6 +17,7 @@ from denoised_server.errors import OperatorError
 from denoised_server.store.database import Database, Statement
 from denoised_server.store.files import JobFiles
 from denoised_server.store.records import Delivery, JobQuery, JobRecord, QueueCaps, StoreUnavailable
+from denoised_server.store.reserve import Reserve
 
 _T = TypeVar("_T")
 _JOB_COLUMNS = ", ".join(JobRecord.__dataclass_fields__)
@@ -26,7 +27,7 @@ _INSERT_JOB = f"INSERT INTO jobs ({_JOB_COLUMNS}) VALUES (?{', ?' * _JOB_COLUMNS
 _job_row = attrgetter(*JobRecord.__dataclass_fields__)
 _delivery_row = attrgetter(*Delivery.__dataclass_fields__)
 _FENCE = "id = ? AND expire_time IS NULL AND attempt <= ?"
-_SWEEP_SIZE = 500
+_SWEEP_SIZE = 100
 # A file costs three fsyncs of its own, and a row shares the one that ends its job.
 _SMALL_RESULT_BYTES = 32 << 10
 
@@ -41,8 +42,10 @@ class SqliteStore:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock.acquire(blocking=False)
-            self._db = Database(folder / "jobs.sqlite")
             self._files = JobFiles(folder / "files")
+            self._reserve = Reserve(folder / "reserve")
+            self._reserve.spend_if_needed()
+            self._db = Database(folder / "jobs.sqlite")
         except filelock.Timeout:
             raise OperatorError(
                 f"another denoised server is using the data folder {folder}; "
@@ -144,23 +147,13 @@ class SqliteStore:
         return await self._select(where, *tests.values(), query.limit)
 
     async def delete(self, job_id: str) -> None:
-        await self._db.write(
-            ("DELETE FROM jobs WHERE id = ?", [job_id]),
-            ("DELETE FROM small_files WHERE job_id = ?", [job_id]),
-            ("DELETE FROM deliveries WHERE job_id = ?", [job_id]),
-        )
-        await self._on_files(self._files.remove, [job_id])
-        await self._db.scrub()
+        await self._erase([job_id], ("DELETE FROM deliveries WHERE job_id = ?", [job_id]))
 
     async def delete_expired(self, now: float) -> None:
         sql = "SELECT id FROM jobs WHERE expire_time <= ? LIMIT ?"
         while ids := [job_id for (job_id,) in await self._db.read(sql, now, _SWEEP_SIZE)]:
-            # Files first: on a full disk, that makes the room which deleting the rows needs.
-            await self._on_files(self._files.remove, ids)
-            await self._db.write(
-                (f"DELETE FROM jobs WHERE id {_IN_LIST}", [json.dumps(ids)]),
-                (f"DELETE FROM small_files WHERE job_id {_IN_LIST}", [json.dumps(ids)]),
-            )
+            await self._erase(ids)
+        await self._on_files(self._reserve.refill, self._min_free_bytes)
 
     async def read_file(
         self, job_id: str, name: str, offset: int = 0, size: int = -1
@@ -194,6 +187,16 @@ class SqliteStore:
 
     async def delete_delivery(self, job_id: str) -> None:
         await self._db.write(("DELETE FROM deliveries WHERE job_id = ?", [job_id]))
+
+    async def _erase(self, job_ids: list[str], *more: Statement) -> None:
+        await self._on_files(self._reserve.spend_if_needed)
+        await self._db.write(
+            (f"DELETE FROM jobs WHERE id {_IN_LIST}", [json.dumps(job_ids)]),
+            (f"DELETE FROM small_files WHERE job_id {_IN_LIST}", [json.dumps(job_ids)]),
+            *more,
+        )
+        await self._on_files(self._files.remove, job_ids)
+        await self._db.scrub()
 
     async def _delete_orphans(self) -> None:
         ids = await self._on_files(lambda: json.dumps(list(self._files.job_ids())))

@@ -1,4 +1,5 @@
 import sqlite3
+from dataclasses import replace
 
 import pytest
 
@@ -31,3 +32,15 @@ def test_migrations_keep_data_and_a_failed_one_changes_nothing():
     assert db.execute("SELECT job_id, extra FROM small_files").fetchall() == [("job_1", 7)]
     with pytest.raises(OperatorError, match="newer denoised"):
         migrate(db)
+
+
+async def test_expired_rows_give_their_room_back(tmp_path):
+    store = SqliteStore(tmp_path, min_free_bytes=0)
+    for number in range(150):
+        job = JobRecord(f"job_{number}", "", "", 1, 0, 0, None, b"", None, "", b"", b"")
+        await store.insert(job, {}, QueueCaps(1, 1, 1))
+        await store.finish(replace(job, expire_time=1), {"image-0": bytes(30_000)}, None)
+
+    await store.delete_expired(now=2)
+    assert sum(path.stat().st_size for path in tmp_path.glob("jobs.sqlite*")) < 200_000
+    await store.close()
