@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.chaos import kills, launcher, memory, resume, storm
+from bench.chaos import cluster, kills, launcher, memory, resume, scaling, storm
 from bench.chaos.engines import DEMO, Engine, fake
 from bench.chaos.report import Report
 
@@ -58,11 +58,29 @@ def _memory(size: int) -> Iterator[Part]:
         yield Part(engine, partial(run, engine=engine, size=count))
 
 
+def _cluster(size: int) -> Iterator[Part]:
+    """three replicas on a redis-server of their own; SIZE is the number of faults"""
+    yield Part(cluster.SETUP.engine, partial(cluster.run, setup=cluster.SETUP, size=size))
+
+
+def _scaling(size: int) -> Iterator[Part]:
+    """throughput and class shares of eight replicas against one, over SIZE seconds"""
+    yield Part(fake(0), partial(scaling.run, seconds=size))
+
+
+def _redis_load(size: int) -> Iterator[Part]:
+    """what jobs the size of SDXL's cost Redis, on eight replicas over SIZE seconds"""
+    yield Part(fake(0), partial(scaling.run_heavy, seconds=size))
+
+
 SCENARIOS = {
     "kills": (_kills, 240),
     "resume": (_resume, 10),
     "storm": (_storm, 10_000),
     "memory": (_memory, 100_000),
+    "cluster": (_cluster, 32),
+    "scaling": (_scaling, 100),
+    "redis-load": (_redis_load, 60),
 }
 
 

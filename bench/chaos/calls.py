@@ -59,7 +59,7 @@ async def open_generate(stub: Stub, spec: pb.JobSpec) -> tuple[Any, pb.Job]:
 async def end_of(call: Any) -> pb.Job:
     """Reads a Generate or WatchJob call out."""
     job = pb.Job()
-    while (event := await call.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+    while (event := await call.read()) is not grpc.aio.EOF:
         job = event.finished
     return job
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from bench.chaos.calls import until
-from bench.chaos.campaign import Campaign, webhook_settings
+from bench.chaos.campaign import Campaign, Fault, webhook_settings
 from bench.chaos.engines import DEMO, Engine, fake
 from bench.chaos.report import Report
 from bench.chaos.server import Server, is_running
@@ -78,7 +78,7 @@ async def run(
             traced=True,
         ) as server:
             of_executors = kills // 2 if setup.executors else 0
-            faults = [partial(kill_executor, server, rng)] * of_executors
+            faults: list[Fault] = [partial(kill_executor, server, rng)] * of_executors
             faults += [partial(restart, server)] * (kills - of_executors)
             rng.shuffle(faults)
             await Campaign([server], receiver, recipes, setup.longest_gap, report, seed).run(faults)

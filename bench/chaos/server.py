@@ -93,7 +93,7 @@ class Server:
         self._process = await asyncio.to_thread(launcher.launch, *arguments)
 
     async def until_healthy(self) -> None:
-        check = health_pb2_grpc.HealthStub(self._channel).Check
+        check = health_pb2_grpc.HealthStub(self._channel).Check  # type: ignore[attr-defined]
         deadline = asyncio.get_running_loop().time() + PATIENCE_SECONDS
         while asyncio.get_running_loop().time() < deadline:
             self._check_alive()
