@@ -99,7 +99,11 @@ def _crowds_heavier_class(pool: Pool, job: Job, batch: list[Job], device: Device
     slowdown = _seconds_among(pool, heavy, batch, device) / _seconds_among(
         pool, heavy, peers, device
     )
-    return slowdown > 1 + job.weight / heavy.weight
+    # Small batches are seldom timed, so one may look free by chance. The chord is steadier.
+    curve, few, rows = pool.curve(job, device), _rows(peers), _rows(batch)
+    most = max(curve.best_rows, rows)
+    chord = (curve.pass_seconds(most) / curve.pass_seconds(few) - 1) * (rows - few) / (most - few)
+    return max(slowdown - 1, chord) > job.weight / heavy.weight
 
 
 def _seconds_among(pool: Pool, job: Job, batch: list[Job], device: Device) -> float:

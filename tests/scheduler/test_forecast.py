@@ -74,6 +74,19 @@ def test_a_flood_that_is_over_does_not_inflate_estimates(flooder):
     assert estimate.finish_in == pytest.approx(last.latency, rel=0.2)
 
 
+def test_users_who_arrive_together_are_not_taken_for_a_stream_of_newcomers():
+    simulation = server([SMALL])
+    for _ in range(100):
+        simulation.submit(job(user="earlier"))
+    simulation.run()
+    for number in range(64):
+        last = simulation.submit(job(user=str(number % 8)))
+        simulation.run(0)
+    estimate = simulation.scheduler.estimate(last.work.id, simulation.now)
+    simulation.run()
+    assert estimate.finish_in == pytest.approx(last.latency, rel=0.15)
+
+
 def test_a_job_that_would_be_late_is_refused_with_the_numbers():
     simulation, _ = queue_of(2)
     with pytest.raises(WouldMissDeadline) as refusal:
