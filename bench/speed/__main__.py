@@ -2,10 +2,12 @@
 
 import argparse
 import asyncio
+import math
 import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -58,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--rounds", "turns that each side takes", 3, _positive)
     flag("--jobs", "images in one turn", 128, _positive)
     flag("--calls", "calls in one turn of an overhead row, and open streams", 10_000, _positive)
-    flag("--window", "seconds for which each length of queue is watched", 4, _positive)
+    flag("--window", "seconds for which each length of queue is watched", 4, _seconds)
     parser.add_argument(
         "--telemetry",
         action="store_true",
@@ -78,6 +80,13 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
 
 
 def _require(kind: str, given: Sequence[str], known: Sequence[str]) -> None:

@@ -21,7 +21,7 @@ STOCK = "stock loop"
 COMPILED = "compiled loop"
 MIXED, UNIFORM, POISSON = "Mixed traffic", "Uniform traffic", "Poisson arrivals"
 
-_SINGLE_JOBS = 7  # a round
+_SINGLE_JOBS = 7  # in a round, at most
 
 
 async def mixed(options: Options) -> Report:
@@ -76,13 +76,13 @@ async def poisson(options: Options) -> Report:
 
 async def single(options: Options) -> Report:
     """Sides take turns job by job, and a round's figure is the median of its jobs."""
-    samples, request = Samples(), traffic.uniform()[0]
+    samples, request, jobs = Samples(), traffic.uniform()[0], min(options.jobs, _SINGLE_JOBS)
     previews = {"with progress": 0, "with a preview every fifth step": 5}
     async with stock_pipeline(options) as stock:
         loops = await _loops(options, stock, request)
         async with serve_ours(Setup(1, stock.threads), options, stock) as ours:
             await ours.saturate([traffic.unseen(request)], preview_every=5)
-            for _, side in in_turn([*previews, *loops], options.rounds * _SINGLE_JOBS):
+            for _, side in in_turn([*previews, *loops], options.rounds * jobs):
                 if side in previews:
                     asks = [traffic.unseen(request)]
                     [seconds] = (await ours.saturate(asks, preview_every=previews[side])).latencies
@@ -93,8 +93,8 @@ async def single(options: Options) -> Report:
 
     def rounds(side: str, label: str) -> Series:
         times = samples.of(side, "ms").values
-        starts = range(0, len(times), _SINGLE_JOBS)
-        return Series(label, [median(times[start : start + _SINGLE_JOBS]) for start in starts])
+        starts = range(0, len(times), jobs)
+        return Series(label, [median(times[start : start + jobs]) for start in starts])
 
     lines = [
         Line(
@@ -159,7 +159,7 @@ async def _field(
 
 
 async def _warm(side: Side, pool: Sequence[Request], options: Options) -> None:
-    await side.saturate(traffic.draw(pool, min(options.jobs, traffic.IN_FLIGHT), -1))
+    await side.warm_up(traffic.draw(pool, min(options.jobs, traffic.IN_FLIGHT), -1))
 
 
 async def _loops(options: Options, stock: Stock, request: Request) -> list[str]:

@@ -45,7 +45,7 @@ class Setup:
         return f"{self.workers} × {self.threads}{delay}"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Side:
     """It is frozen between its runs, as some peers poll while idle."""
 
@@ -53,6 +53,7 @@ class Side:
     setup: Setup
     stock: Stock
     client: Callable[[int], AbstractAsyncContextManager[Paint]]  # takes preview_every
+    _log_start: int = 0
 
     @property
     def name(self) -> str:
@@ -80,9 +81,14 @@ class Side:
         await self.stock.check(self.name, run.answers)
         return run
 
+    async def warm_up(self, requests: Sequence[Request]) -> None:
+        await self.saturate(requests)
+        self._log_start = len(self.process.log())
+
     def call_sizes(self) -> list[int]:
-        """The images in each of a peer's pipeline calls so far."""
-        return [int(size) for size in re.findall(r"painted (\d+) at once", self.process.log())]
+        """The images in each of a peer's pipeline calls since its warm-up."""
+        log = self.process.log()[self._log_start :]
+        return [int(size) for size in re.findall(r"painted (\d+) at once", log)]
 
 
 def spec_of(request: Request, size: int, preview_every: int = 0) -> pb.JobSpec:

@@ -68,7 +68,7 @@ class Stock:
         seconds = {}
         for threads in self._options.thread_counts:
             self.threads = threads
-            seconds[threads] = min([await self.time(_WARM_UP) for _ in range(5)])
+            seconds[threads] = min([await self.time(_WARM_UP) for _ in range(3)])
         self.threads = min(seconds, key=seconds.__getitem__)
 
     async def time(self, request: Request, compiled: bool = False) -> float:

@@ -76,6 +76,7 @@ async def _search(name: str, options: Options, stock: Stock) -> list[Trial]:
 async def _measure(side: Side, options: Options, capacity: float | None) -> Trial:
     """Every set-up of a side gets the same arrivals: 80% of what its first one could serve."""
     pool, jobs = traffic.mixed(side.stock.samplers), max(1, options.jobs // 2)
+    await side.warm_up(traffic.draw(traffic.uniform(), min(jobs, 4), -1))
     mixed = await side.saturate(traffic.draw(pool, jobs, 0))
     uniform = await side.saturate(traffic.draw(traffic.uniform(), jobs, 0))
     arrivals = traffic.draw(pool, max(1, jobs // 2), 0)
