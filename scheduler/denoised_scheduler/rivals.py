@@ -50,7 +50,7 @@ class Rivals:
         tag, turn = own.tag + work / own.weight, own.turn if own.waiting else math.inf
         count = bisect_left(ranking, (tag, turn))
         step = count / SAMPLE if count > SAMPLE else 1
-        taken = known = 0.0
+        taken = known = rates = 0.0
         for index in range(min(count, SAMPLE)):
             rival_tag, rival_turn, rival = ranking[int((index + 0.5) * step)]
             if rival is not own:
@@ -58,12 +58,12 @@ class Rivals:
                 tie = TIE if rival_turn < turn else -TIE
                 taken += self._taken_by(rival, tag - rival_tag, tie, rate * horizon)
                 known += rival.fresh.read(now) if horizon else 0
+                rates += rate
         if not horizon:
             return step * taken
         # Those who have nothing waiting now will join at the clock, so ahead of a distant tag.
-        strangers = (
-            max(parent.fresh.read(now) - own.fresh.read(now) - step * known, 0) * self._scale
-        )
+        arrived = (parent.fresh.read(now) - own.fresh.read(now) - step * known) * self._scale
+        strangers = max(min(arrived, parent.used.read(now) - own.used.read(now) - step * rates), 0)
         distance = (tag - own.siblings.clock) * own.weight / (self._job.size * self._scale)
         return step * taken + strangers * horizon * min(max(distance, 0), 1)
 
