@@ -13,6 +13,7 @@ POOLED_INERTIA = 5  # a queue outlasts the slow spells that a running job has to
 SHIFT = 1.6  # passes that are off by this factor, so many in a row, mean a new speed
 GAIN_PER_DOUBLING = 1.1  # the least rise in throughput that is told from noise and worth latency
 CLEAR_GAIN = 1.3
+NOISE_MARGIN = 4  # slow spells outlast many passes, so two sizes differ by more than two passes do
 FIRST_RETRY, LAST_RETRY = 256, 8192  # passes between new tries of a batch size that did not pay
 EARLY_RETRY = 32  # where smaller batches clearly pay, so noise is the likelier cause
 MAX_CURVES = 8192
@@ -60,11 +61,11 @@ class _Point:
         """Whether it still rests mostly on the calibration, which was timed only once."""
         return self._told and self.seconds.samples < 3 * SETTLED
 
-    def beats(self, smaller: "_Point", *, clearly: bool = False) -> bool:
+    def beats(self, smaller: "_Point", *, clearly: bool = False, doubt: float = 0) -> bool:
         growth = self.rows.value / smaller.rows.value
         gain = growth * smaller.seconds.value / self.seconds.value
         least = CLEAR_GAIN if clearly or smaller.guessed else GAIN_PER_DOUBLING
-        return gain >= math.pow(least, math.log2(growth))
+        return gain * (1 + doubt) >= math.pow(least, math.log2(growth))
 
 
 class Curve:
@@ -80,6 +81,7 @@ class Curve:
         self.allowed_rows = 0  # that, or the next one up while it is being tried
         self.memory_rows = math.inf
         self._odd_ratios: list[float] = []
+        self._noise = 0.0  # the mean relative error of recent predictions
         self._guess_rows = calibration.rows
         self._guess = _Point(calibration.rows, calibration.pass_seconds * scale, SETTLED)
         self._points = {_bucket(calibration.rows): self._guess} if shape == known else {}
@@ -152,6 +154,8 @@ class Curve:
     def _follow_shift(self, point: _Point, rows: int, seconds: float) -> bool:
         """A device that has changed its speed has done so for every batch size."""
         ratio, odd = max(seconds, TICK) / self.pass_seconds(rows), self._odd_ratios
+        if point.seconds.samples >= SETTLED:
+            self._noise += (min(abs(ratio - 1), 1) - self._noise) / (2 * MEMORY)
         if 1 / SHIFT < ratio < SHIFT or point.seconds.samples < SETTLED:
             odd.clear()
             return False
@@ -172,7 +176,9 @@ class Curve:
             return
         best = min(settled)
         for bucket, point in settled.items():
-            if bucket > best and point.beats(settled[best]):
+            # Where batching pays on the whole, noise alone is no reason to keep batches small.
+            doubt = NOISE_MARGIN * self._noise if point.beats(self._line[0]) else 0
+            if bucket > best and point.beats(settled[best], doubt=doubt):
                 best = bucket
         bigger = settled.get(2 * best)
         # A batch that was barely bigger says little about one of twice the size.

@@ -36,6 +36,7 @@ class Dispatch:
                 self._add_job(device, now)
         if pool.queue.count:
             self._preemption.for_heavier_classes(now)
+            self._preemption.for_recovery(now)
             self._grow_batches(now)
             self._preemption.of_long_jobs(now)
 
@@ -115,14 +116,15 @@ class Dispatch:
         """The fairest job does not fit this batch. Others may join until its patience ends."""
         kind = device.batch[0].kind
         patience = self._pool.patience(head.size)
+        waited = head.alone or now - head.passed_over > PATIENCE * head.size
         for job in islice((job for job in later if job.kind is kind), TRIES):
-            overdue = max(head.passed_over, lead(job.path, head.path)) > patience
+            overdue = waited or lead(job.path, head.path) > patience
             if (overdue or job.weight < head.weight) and device is self._first_free(head, now):
                 device.obstacle = ("the batch runs down for", head.work.id, "which does not fit it")
                 return False
             if may_join(self._pool, job, device.batch, device, now):
                 self._start(job, device, now)
-                head.passed_over += job.booked
+                head.passed_over = min(head.passed_over, now)
                 return True
         return False
 

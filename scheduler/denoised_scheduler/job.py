@@ -40,7 +40,7 @@ class Job:
     hopeless_at: float = math.inf  # if it is still waiting then
     booked: float = 0
     unbilled: float = 0
-    passed_over: float = 0  # device-seconds that went to later jobs while it was next
+    passed_over: float = math.inf  # when a later job first went ahead while it was next
 
     @property
     def weight(self) -> float:

@@ -158,7 +158,7 @@ class Pool:
                 self.typical = self._typical.value
         job.started, job.running, job.device = True, running, device.id
         if running:
-            job.moved, job.since, job.passed_over = next(self.ticks), now, 0
+            job.moved, job.since, job.passed_over = next(self.ticks), now, math.inf
             device.batch.append(job)
             device.use(job.work.shape.model, now)
             self.rebook(job)

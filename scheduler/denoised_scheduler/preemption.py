@@ -25,6 +25,16 @@ class Preemption:
                 while self._for_class(priority, now):
                     pass
 
+    def for_recovery(self, now: float) -> None:
+        """A job whose device died had its turn. It needs one to itself only until it advances."""
+        job = self._pool.queue.head(self._pool.typical)
+        if job is not None and job.alone:
+
+            def yields(other: Job) -> bool:
+                return other.weight <= job.weight and not other.alone
+
+            self._take_device(job, yields, "as it must resume alone after a crash", now)
+
     def of_long_jobs(self, now: float) -> None:
         """Waiting for a much longer job to end would break the fairness bound."""
         pool = self._pool

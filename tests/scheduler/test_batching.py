@@ -1,3 +1,4 @@
+import random
 from dataclasses import replace
 from functools import partial
 
@@ -66,6 +67,28 @@ def test_a_batch_size_that_once_looked_bad_is_tried_again():
     simulation.executors["gpu0"].hardware = SMALL
     simulation.run(15)
     assert part_at(16, batch_sizes(simulation, since=12)) > 0.9
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_slow_spells_do_not_keep_batches_small(seed):
+    quiet, rng = replace(SMALL, pass_seconds=0.0064, fixed_part=0.78), random.Random(seed)
+    simulation = server([quiet], seed=seed)
+    keep_busy(simulation, lambda: job(passes=rng.choice([20, 30, 50])), 32)
+    for _ in range(40):
+        slower = quiet.pass_seconds * rng.choice([1, 1, 1.4, 2])
+        simulation.executors["gpu0"].hardware = replace(quiet, pass_seconds=slower)
+        simulation.run(rng.expovariate(2))
+    sizes = batch_sizes(simulation, since=2)
+    assert sum(sizes) / len(sizes) > 15
+
+
+def test_a_job_that_must_resume_alone_does_not_wait_for_a_batch_to_end():
+    simulation = server([SMALL])
+    keep_busy(simulation, partial(job, passes=200), 8)
+    simulation.run(1)
+    work = job()
+    simulation.scheduler.submit(work, simulation.now, admitted=True, passes_done=5, alone=True)
+    assert simulation.scheduler.decide(simulation.now)[0].jobs == (work.id,)
 
 
 def test_max_batch_size_counts_images_and_a_bigger_job_runs_alone():
