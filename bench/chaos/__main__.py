@@ -27,12 +27,12 @@ class Part:
 def _kills(size: int) -> Iterator[Part]:
     """kill -9 of a server and its executors; SIZE is the number of kills"""
     # An executor's own process imports torch, which is too dear to do hundreds of times.
-    dear, cheap = size // 20, size * 2 // 5
-    for setup, count in (
-        (kills.FAKE_IN_PROCESSES, size - dear - cheap),
-        (kills.DEMO_ON_A_THREAD, cheap),
-        (kills.DEMO_IN_A_PROCESS, dear),
-    ):
+    counts = {
+        kills.DEMO_ON_A_THREAD: size * 4 // 11,
+        kills.DEMO_LOGGING_OFTEN: size // 11,
+        kills.DEMO_IN_A_PROCESS: size // 22,
+    }
+    for setup, count in ({kills.FAKE_IN_PROCESSES: size - sum(counts.values())} | counts).items():
         if count:
             yield Part(setup.engine, partial(kills.run, setup=setup, kills=count))
 
@@ -74,7 +74,7 @@ def _redis_load(size: int) -> Iterator[Part]:
 
 
 SCENARIOS = {
-    "kills": (_kills, 240),
+    "kills": (_kills, 264),
     "resume": (_resume, 10),
     "storm": (_storm, 10_000),
     "memory": (_memory, 100_000),

@@ -7,6 +7,7 @@ from denoised_server.command import ENGINE
 class Engine:
     factory: str  # "module:name"
     model: str
+    log_seconds: float | None = None  # between step log segments, where it is traced
 
     @property
     def is_fake(self) -> bool:

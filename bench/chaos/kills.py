@@ -4,7 +4,7 @@ import asyncio
 import random
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -24,12 +24,20 @@ class Setup:
     name: str
     engine: Engine
     executors: int  # child processes
-    steps: tuple[int, ...]  # of each kind of job; the last lasts long enough to write a step log
+    steps: tuple[int, ...]  # of each kind of job
     longest_gap: float
 
 
 _DEMO_STEPS = (2, 4, 3, 4, 6, 2, 8, 4, 5, 3, 6, 4, 120)
 DEMO_ON_A_THREAD = Setup("demo on a thread", DEMO, 0, _DEMO_STEPS, 3)
+# Few demo jobs last the 2 s that a segment takes. Here most do resume, and kills meet log writes.
+DEMO_LOGGING_OFTEN = Setup(
+    "demo on a thread, logging every 0.05 s",
+    replace(DEMO, log_seconds=0.05),
+    0,
+    (*range(20, 44, 2),),
+    1,
+)
 DEMO_IN_A_PROCESS = Setup("demo in a process", DEMO, 1, _DEMO_STEPS, 4)
 FAKE_IN_PROCESSES = Setup(
     "the fake engine in two processes", fake(0.02), 2, (*range(2, 24, 2), 150), 2

@@ -12,7 +12,7 @@ from statistics import median
 from bench.chaos import calls
 from bench.chaos.engines import DEMO, Engine, fake
 from bench.chaos.kills import kill_executor, kill_server
-from bench.chaos.report import Report
+from bench.chaos.report import ChaosError, Report
 from bench.chaos.server import Server
 from bench.chaos.trace import Piece, by_job, read_trace
 from denoised.v1 import images_pb2 as pb
@@ -25,16 +25,16 @@ class Setup:
     name: str
     engine: Engine
     executors: int
-    images: int
+    side: int
     # Seconds of work before each kill. It is over the limit, so starting afresh cannot pass.
     work: tuple[float, float]
 
 
 SETUPS = (
-    Setup("demo, 16 images a job", DEMO, 0, 16, (5.5, 9)),
-    Setup("the fake engine, 0.5 s steps", fake(0.5), 1, 1, (5.5, 9)),
-    Setup("the fake engine, 1.9 s steps", fake(1.9), 1, 1, (5.5, 9.5)),
-    Setup("the fake engine, 8 s steps", fake(8), 1, 1, (9, 17)),
+    Setup("demo, 16 images of 192×192 a job", DEMO, 0, 192, (5.5, 9)),
+    Setup("the fake engine, 0.5 s steps", fake(0.5), 1, 16, (5.5, 9)),
+    Setup("the fake engine, 1.9 s steps", fake(1.9), 1, 16, (5.5, 9.5)),
+    Setup("the fake engine, 8 s steps", fake(8), 1, 16, (9, 17)),
 )
 
 
@@ -42,7 +42,9 @@ async def run(folder: Path, setup: Setup, kills: int, seed: int) -> Report:
     rng, repeated, steps = random.Random(seed), list[float](), list[float]()
     server = Server(folder / "server", setup.engine, executors=setup.executors, traced=True)
     async with server:
-        spec = pb.JobSpec(prompt="a red circle", steps=250, image_count=setup.images)
+        spec = pb.JobSpec(
+            prompt="a red circle", steps=250, image_count=16, width=setup.side, height=setup.side
+        )
         job = await calls.submit(server.stub, spec)
         await _until_attempt(server, job.id, 1)
         attempts = 1
@@ -50,6 +52,8 @@ async def run(folder: Path, setup: Setup, kills: int, seed: int) -> Report:
             await asyncio.sleep(rng.uniform(*setup.work))
             state = await server.stub.GetJob(pb.GetJobRequest(job_id=job.id))
             if state.progress.step > 0.9 * spec.steps:  # it might end before the kill
+                if attempts == 1:
+                    raise ChaosError("this machine ends the job too soon for a kill to test it")
                 await server.stub.CancelJob(pb.CancelJobRequest(job_id=job.id))
                 job, attempts = await calls.submit(server.stub, spec), 0
             else:

@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -40,6 +40,7 @@ class _Window:
     seconds: float
     jobs: float
     jobs_stored: int
+    replica_cpu_seconds: float
     shares: Mapping[str, float]
     redis_use: Mapping[str, float]  # how far each of its counters rose
 
@@ -62,7 +63,8 @@ async def run(folder: Path, seconds: float, seed: int, step_seconds: float = 0.0
     for name, window in (("1 replica", one), (f"{_REPLICAS} replicas", many)):
         report.figures[name] = (
             f"{window.jobs / window.seconds:.2f} jobs/s; "
-            f"{window.jobs_stored} ended in {window.seconds:.0f} s"
+            f"{window.jobs_stored} ended in {window.seconds:.0f} s; "
+            f"{1e3 * window.replica_cpu_seconds / window.jobs:.0f} ms of their CPU a job"
         )
         report.figures[f"Redis, for each job of {name}"] = window.redis_per_job()
     scaling = (many.jobs / many.seconds) / (_REPLICAS * one.jobs / one.seconds)
@@ -134,7 +136,9 @@ async def _saturate(
             callers = [group.create_task(keep_asking(priority)) for priority in wanted]
             await asyncio.sleep(_WARM_UP_SECONDS)
             began, before, stored = time.time(), _counters(redis.client.info()), len(ended)
+            cpu = _cpu_seconds(replicas)
             await asyncio.sleep(seconds)
+            cpu = _cpu_seconds(replicas) - cpu
             end, after, stored = time.time(), _counters(redis.client.info()), len(ended) - stored
             for caller in callers:
                 caller.cancel()
@@ -148,9 +152,14 @@ async def _saturate(
         seconds=end - began,
         jobs=len(passes) / _STEPS,
         jobs_stored=stored,
+        replica_cpu_seconds=cpu,
         shares={name: taken / len(passes) for name, taken in steps.items()},
         redis_use={name: after[name] - before[name] for name in before},
     )
+
+
+def _cpu_seconds(replicas: Iterable[Server]) -> float:
+    return sum(sum(replica.process.cpu_times()[:2]) for replica in replicas)
 
 
 def _counters(info: Mapping[str, float]) -> dict[str, float]:

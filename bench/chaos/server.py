@@ -63,6 +63,7 @@ class Server:
         self._engine = f"{trace.__name__}:traced_engine" if traced else engine.factory
         self._env = {
             trace.ENGINE_VARIABLE: engine.factory,
+            trace.LOG_SECONDS_VARIABLE: str(engine.log_seconds or ""),
             trace.FILE_VARIABLE: str(self.trace_file),
         }
 

@@ -6,6 +6,7 @@ import pkgutil
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from denoised_server.engine.interface import EngineOptions, Report, Worked
 
 ENGINE_VARIABLE = "CHAOS_ENGINE"
 FILE_VARIABLE = "CHAOS_TRACE"
+LOG_SECONDS_VARIABLE = "CHAOS_LOG_SECONDS"
 
 
 class Piece(NamedTuple):
@@ -26,6 +28,8 @@ class Piece(NamedTuple):
 
 def traced_engine(options: EngineOptions) -> Any:
     """Named by variables, because it may be built in an executor's own process."""
+    if seconds := os.environ.get(LOG_SECONDS_VARIABLE):
+        options = replace(options, checkpoint_seconds=float(seconds))
     engine = pkgutil.resolve_name(os.environ[ENGINE_VARIABLE])(options)
     file = os.open(os.environ[FILE_VARIABLE], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     advance = engine.advance
