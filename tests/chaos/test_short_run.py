@@ -8,14 +8,15 @@ from functools import partial
 import pytest
 
 from bench.chaos import __main__ as command
-from bench.chaos import calls, kills, launcher, memory, resume, storm
+from bench.chaos import calls, cluster, kills, launcher, memory, resume, storm
 from bench.chaos.engines import DEMO, Engine, fake
 from denoised.v1 import images_pb2 as pb
 
 SEED = 1
 FAKE_KILLS = replace(kills.FAKE_IN_PROCESSES, steps=(5, 10, 20, 40), longest_gap=0.5)
-DEMO_KILLS = replace(kills.DEMO_ON_A_THREAD, steps=(2, 4, 6), longest_gap=0.5)
-RESUME = resume.Setup("short", fake(0.25), executors=0, images=1, work=(6.5, 6.5))
+DEMO_KILLS = replace(kills.DEMO_LOGGING_OFTEN, steps=(10, 20, 15), longest_gap=0.5)
+CLUSTER = replace(cluster.SETUP, steps=(4, 8, 12), longest_gap=0.5)
+RESUME = resume.Setup("short", fake(0.25), executors=0, side=16, work=(6.5, 6.5))
 
 
 def broken(name, model):
@@ -43,6 +44,7 @@ async def roll_back(server):
 SOUND = {
     "kills of the fake engine": partial(kills.run, setup=FAKE_KILLS, kills=6),
     "kills of demo": partial(kills.run, setup=DEMO_KILLS, kills=3),
+    "cluster": partial(cluster.run, setup=CLUSTER, size=4, lease=2),
     "resume": partial(resume.run, setup=RESUME, kills=1),
     "storm": partial(storm.run, engine=DEMO, size=60, rounds=0),
     "memory": partial(memory.run_jobs, engine=fake(0), size=300),
