@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import random
 import tempfile
-from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -60,7 +59,7 @@ async def call(client: AsyncClient, **spec: Unpack[JobOptions]) -> Call:
     async with client.stream(PROMPT, **spec) as stream:
         async for event in stream:
             if isinstance(event, events.Snapshot) and event.job.estimate:
-                predicted = event.job.estimate.finish_in
+                predicted = event.job.estimate.finish_in or 0
         return Call(await stream.result(), predicted, began, monotonic())
 
 
@@ -213,13 +212,14 @@ async def two_executors(folder: Path, scale: float) -> None:
         for server in servers:
             server.wait_for_log("serving on")
         joint, *apart = [await stack.enter_async_context(AsyncClient(s.url)) for s in servers]
-        steps: Counter[str] = Counter()
-        for _ in range(3):
-            for side, clients in (("joint", [joint, joint]), ("apart", apart)):
-                rng = random.Random(4)
-                done = await steady([mixed(client, rng) for client in clients] * 24, 8 * scale)
-                steps[side] += sum(each.job.spec.steps or 0 for each in done)
-    print(f"two executors give {steps['joint'] / steps['apart']:.0%} of two servers' throughput")
+
+        async def steps(clients: list[AsyncClient]) -> int:
+            rng = random.Random(4)
+            done = await steady([mixed(client, rng) for client in clients] * 24, 8 * scale)
+            return sum(each.job.spec.steps or 0 for each in done)
+
+        ratios = sorted([await steps([joint, joint]) / await steps(apart) for _ in range(3)])
+    print(f"two executors against two servers: {', '.join(f'{ratio:.0%}' for ratio in ratios)}")
 
 
 ON_ONE_SERVER = {each.__name__: each for each in (batching, shares, premium, light_user, estimates)}
