@@ -1,76 +1,77 @@
-"""Serves a full-size Stable Diffusion 1.5 with random weights once, beside the stock pipeline.
+"""Serves a full-size Stable Diffusion 1.5 with random weights, beside the stock pipeline.
 
-    python -m bench.full_size FOLDER [--size 512] [--steps 20]
+    python -m bench.full_size FOLDER [--size 512] [--steps 20] [--speed compiled] [--together 8]
 
-FOLDER gets 4.3 GB of weights on the first run, and is reused after that.
+FOLDER gets 4 GB of weights on the first run, and keeps them and any compiled code. Every side stays
+loaded, in about 5 GB of memory each, so that they can take turns.
 """
 
 import argparse
-import io
+import functools
+import json
 import multiprocessing
-import socket
+import os
+import statistics
 import string
-import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-import grpc
 import numpy as np
 import psutil
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from numpy.typing import NDArray
-from PIL import Image
 
 import denoised
+from denoised_server.engine.interface import Speed
+from tests.support.server import Server
 
 PROMPT = "a lighthouse at dusk"
-SEED = 0
 GUIDANCE = 7.5
 
-
-@dataclass(frozen=True)
-class Outcome:
-    pixels: NDArray[np.uint8]
-    start_seconds: float
-    job_seconds: float
-    start_peak_bytes: int
-    job_peak_bytes: int
+Picture = NDArray[np.uint8]
 
 
-class Meter:
-    """Samples the resident memory of a process and its children."""
+@dataclass(frozen=True, slots=True)
+class Work:
+    folder: Path
+    size: int
+    steps: int
 
-    def __init__(self, pid: int) -> None:
-        self._process = psutil.Process(pid)
-        self._peak = 0
-        self._began = time.perf_counter()
-        threading.Thread(target=self._sample, daemon=True).start()
 
-    def lap(self) -> tuple[float, int]:
-        """The seconds and the peak since the last lap."""
-        now = time.perf_counter()
-        lap = (now - self._began, max(self._peak, self._resident()))
-        self._began, self._peak = now, 0
-        return lap
+@dataclass(slots=True)
+class Side:
+    name: str
+    pid: int
+    draw: Callable[[range], list[Picture]]  # one job a seed, all at once
+    seeds: range = range(1)
+    seconds: list[float] = field(default_factory=list)
+    peak_bytes: int = 0
+    pictures: list[Picture] = field(default_factory=list)
 
-    def _resident(self) -> int:
-        processes = [self._process, *self._process.children(recursive=True)]
-        return sum(process.memory_info().rss for process in processes)
+    def measure(self) -> None:
+        done = threading.Event()
+        sampler = threading.Thread(target=self._sample_memory, args=(done,))
+        sampler.start()
+        began = time.perf_counter()
+        try:
+            self.pictures = self.draw(self.seeds)
+            self.seconds.append((time.perf_counter() - began) / len(self.seeds))
+        finally:
+            done.set()
+            sampler.join()
+        print(f"{self.name}: {self.seconds[-1]:.1f} s an image", file=sys.stderr)
 
-    def _sample(self) -> None:
-        while self._process.is_running():
-            with suppress(psutil.Error):
-                resident = self._resident()
-                self._peak = max(self._peak, resident)
-            time.sleep(0.05)
+    def _sample_memory(self, done: threading.Event) -> None:
+        process = psutil.Process(self.pid)
+        while not done.wait(0.02):
+            self.peak_bytes = max(self.peak_bytes, process.memory_info().rss)
 
 
 def build(folder: Path) -> None:
@@ -104,76 +105,96 @@ def build(folder: Path) -> None:
     ).save_pretrained(folder)
 
 
-def run_stock(folder: Path, size: int, steps: int) -> Outcome:
-    meter = Meter(psutil.Process().pid)
+@functools.cache
+def _stock_pipeline(work: Work) -> Any:
     import diffusers
-    import torch
 
-    pipeline = diffusers.StableDiffusionPipeline.from_pretrained(folder)
+    from denoised_server.engine.process_state import silence_libraries
+
+    silence_libraries()
+    pipeline = diffusers.StableDiffusionPipeline.from_pretrained(work.folder)
     pipeline.set_progress_bar_config(disable=True)
     # The server warms up before it serves, so this side does too.
-    pipeline(PROMPT, width=size, height=size, num_inference_steps=1)
-    start_seconds, start_peak = meter.lap()
-    [image] = pipeline(
+    pipeline(PROMPT, width=work.size, height=work.size, num_inference_steps=1)
+    return pipeline
+
+
+def _draw_with_stock(work: Work, seeds: range) -> list[Picture]:
+    import torch
+
+    draw = functools.partial(
+        _stock_pipeline(work),
         PROMPT,
-        width=size,
-        height=size,
-        num_inference_steps=steps,
+        width=work.size,
+        height=work.size,
+        num_inference_steps=work.steps,
         guidance_scale=GUIDANCE,
-        generator=torch.Generator().manual_seed(SEED),
-    ).images
-    job_seconds, job_peak = meter.lap()
-    return Outcome(np.asarray(image), start_seconds, job_seconds, start_peak, job_peak)
+    )
+    return [np.asarray(draw(generator=torch.Generator().manual_seed(s)).images[0]) for s in seeds]
 
 
-def run_served(folder: Path, size: int, steps: int) -> Outcome:
-    with _server(folder) as (url, server):
-        meter = Meter(server.pid)
-        _wait_until_serving(url, server)
-        start_seconds, start_peak = meter.lap()
-        with denoised.Client(url) as client:
-            result = client.generate(
-                prompt=PROMPT,
-                steps=steps,
-                width=size,
-                height=size,
-                seed=SEED,
-                sampler="euler",
-                guidance_scale=GUIDANCE,
-            )
-        job_seconds, job_peak = meter.lap()
-    pixels = np.asarray(Image.open(io.BytesIO(result.image.data)))
-    return Outcome(pixels, start_seconds, job_seconds, start_peak, job_peak)
+def _child() -> ProcessPoolExecutor:
+    """So that its memory is its own."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 @contextmanager
-def _server(folder: Path) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        url = f"127.0.0.1:{probe.getsockname()[1]}"
-    program = Path(sys.executable).with_name("denoised")
-    with tempfile.TemporaryDirectory() as data:
-        options = ["--listen", url, "--data-dir", data, "--devices", "cpu"]
-        with subprocess.Popen([program, "serve", folder, *options]) as server:
-            try:
-                yield url, server
-            finally:
-                server.terminate()
+def stock_side(work: Work) -> Iterator[Side]:
+    with _child() as child:
+
+        def draw(seeds: range) -> list[Picture]:
+            return child.submit(_draw_with_stock, work, seeds).result()
+
+        draw(range(0))
+        yield Side("stock", child.submit(os.getpid).result(), draw)
 
 
-def _wait_until_serving(url: str, server: subprocess.Popen[bytes]) -> None:
-    while server.poll() is None:
-        with grpc.insecure_channel(url) as channel, suppress(grpc.RpcError):
-            health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
-            if health.status == health_pb2.HealthCheckResponse.SERVING:
-                return
-        time.sleep(0.5)
-    sys.exit("the server ended before it was ready")
+@contextmanager
+def served_side(work: Work, speed: Speed, max_batch_size: int) -> Iterator[Side]:
+    config = f"""
+        speed = "{speed}"
+        scheduler.max_batch_size = {max_batch_size}
+        [models.sd]
+        source = {json.dumps(str(work.folder))}
+        defaults = {{ width = {work.size}, height = {work.size}, steps = {work.steps} }}
+    """
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(work.folder / "compiled")}
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        server = Server(folder, None, config=config, fake=False, env=cache).start(wait=False)
+        stack.callback(server.kill)
+        while "serving on" not in server.log():
+            if server.process.poll() is not None:
+                raise SystemExit(server.log())
+            time.sleep(0.5)
+        client = stack.enter_context(denoised.Client(server.url))
+
+        def draw(seeds: range) -> list[Picture]:
+            with ThreadPoolExecutor(len(seeds)) as threads:
+                jobs = list(threads.map(generate, seeds))
+            if len(jobs) > 1:
+                mean = statistics.mean(job.timings.mean_batch_size for job in jobs)
+                print(f"{len(jobs)} jobs at once ran in batches of {mean:.1f} on average")
+            return [np.asarray(job.image.to_pil()) for job in jobs]
+
+        def generate(seed: int) -> denoised.Job:
+            return client.generate(PROMPT, seed=seed, sampler="euler", guidance_scale=GUIDANCE)
+
+        yield Side(speed, server.process.pid, draw)
+        if "falls back" in server.log():
+            raise SystemExit(f"these figures are not of compiled code:\n{server.log()}")
 
 
-def _in_child(function: Callable[..., Any], *arguments: object) -> Any:
-    """So that its memory is its own, and is free again afterwards."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def report(stock: Side, sides: list[Side]) -> None:
+    print(f"{'':16}{'s an image':>11}{'range':>14}{'speed':>8}{'peak GiB':>10}{'from stock':>12}")
+    for side in (stock, *sides):
+        median = statistics.median(side.seconds)
+        spread = f"{min(side.seconds):.1f}-{max(side.seconds):.1f}"
+        difference = np.abs(side.pictures[0].astype(int) - stock.pictures[0]).max()
+        print(
+            f"{side.name:16}{median:11.1f}{spread:>14}"
+            f"{statistics.median(stock.seconds) / median:7.2f}×"
+            f"{side.peak_bytes / 2**30:10.2f}{difference:8}/255"
+        )
 
 
 def main() -> None:
@@ -181,22 +202,33 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--size", type=int, default=512, help="width and height, in pixels")
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--speed", action="append", choices=get_args(Speed), help="may be repeated")
+    parser.add_argument("--together", type=int, default=1, help="then send this many jobs at once")
     options = parser.parse_args()
-    folder = options.folder.resolve()
-    if not (folder / "model_index.json").exists():
-        _in_child(build, folder)
-    stock = _in_child(run_stock, folder, options.size, options.steps)
-    served = run_served(folder, options.size, options.steps)
+    work = Work(options.folder.resolve(), options.size, options.steps)
+    if not (work.folder / "model_index.json").exists():
+        with _child() as child:
+            child.submit(build, work.folder).result()
 
-    print(f"{options.size} px, {options.steps} steps, float32 on the CPU")
-    print(f"{'':9}{'job s':>9}{'peak GiB':>10}{'start-up s':>12}{'peak GiB':>10}{'max diff':>10}")
-    for name, outcome in (("stock", stock), ("denoised", served)):
-        difference = np.abs(outcome.pixels.astype(int) - stock.pixels).max()
-        print(
-            f"{name:9}{outcome.job_seconds:9.1f}{outcome.job_peak_bytes / 2**30:10.2f}"
-            f"{outcome.start_seconds:12.1f}{outcome.start_peak_bytes / 2**30:10.2f}"
-            f"{difference:6}/255"
-        )
+    with ExitStack() as stack:
+        stock = stack.enter_context(stock_side(work))
+        served = [
+            stack.enter_context(served_side(work, speed, options.together))
+            for speed in options.speed or ["tuned"]
+        ]
+        for _ in range(options.rounds):
+            for side in (stock, *served):
+                side.measure()
+        crowds = [
+            Side(f"{side.name} × {options.together}", side.pid, side.draw, range(options.together))
+            for side in served
+            if options.together > 1
+        ]
+        for side in crowds:
+            side.measure()
+        print(f"{work.size} px, {work.steps} steps, float32 on the CPU")
+        report(stock, served + crowds)
 
 
 if __name__ == "__main__":

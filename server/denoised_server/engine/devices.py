@@ -1,7 +1,9 @@
 """The devices of this machine, and what differs between their kinds."""
 
+import ctypes
 import gc
 import re
+import sys
 from pathlib import Path
 
 import psutil
@@ -31,6 +33,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def one_line(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:300]
+
+
+def trim_host_memory() -> None:
+    """glibc keeps the holes that rearranged or freed weights leave, which can be gigabytes."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class Device:
@@ -90,6 +98,7 @@ class Device:
 
     def empty_cache(self) -> None:
         """Spares the garbage collector, which holds the GIL for a good part of a second."""
+        trim_host_memory()
         if self.torch.type == "cuda":
             torch.cuda.empty_cache()
         elif self.torch.type == "mps":

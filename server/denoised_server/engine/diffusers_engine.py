@@ -6,7 +6,7 @@ import torch
 
 from denoised_server.engine.compiling import use_cache
 from denoised_server.engine.cpu_kernels import keep_freed_memory
-from denoised_server.engine.devices import Device, is_out_of_memory, one_line
+from denoised_server.engine.devices import Device, is_out_of_memory, one_line, trim_host_memory
 from denoised_server.engine.interface import (
     Checkpoint,
     EngineOptions,
@@ -68,6 +68,7 @@ class DiffusersEngine:
             with computing():
                 if not was_placed:
                     model.weights.place(self._device.torch)
+                    trim_host_memory()
                 # Compiling holds the device for minutes, which no job must be made to wait for.
                 may_compile = slot.is_new and self._runner.is_idle
                 slot.times, slot.is_new = warm_up(model, slot.times, may_compile), False

@@ -25,6 +25,7 @@ from denoised_server.engine.tuning import (
     PromptCache,
     decodes_in_batches,
     fuse_projections,
+    skip_argument_checks,
     use_channels_last,
 )
 from denoised_server.engine.vae import GuardedVae
@@ -71,6 +72,7 @@ class Model:
                 use_channels_last(self.weights.modules)
             if family.denoiser == "unet" and not loras:  # fused projections would bypass them
                 fuse_projections(pipeline.unet)
+            skip_argument_checks(self.weights.modules)
             if (device.name, dtype, source.offload) == ("cpu", torch.float32, "none"):
                 use_cpu_kernels(self.weights.modules)
         self.host_bytes = self.weights.host_bytes

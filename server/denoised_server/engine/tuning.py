@@ -8,6 +8,7 @@ from typing import Any
 
 import diffusers
 import torch
+from diffusers.models.attention_processor import Attention
 
 from denoised_server.engine.loras import Loras
 
@@ -37,6 +38,33 @@ def fuse_projections(unet: Any) -> None:
             attention.to_q = attention.to_k = attention.to_v = None
         elif hasattr(attention, "to_kv"):
             attention.to_k = attention.to_v = None
+
+
+def skip_argument_checks(modules: Iterable[torch.nn.Module]) -> None:
+    for module in modules:
+        for layer in module.modules():
+            if type(layer) is Attention:
+                layer.__class__ = _Attention
+
+
+class _Attention(Attention):  # type: ignore[misc]
+    """The stock layer inspects its processor's signature on every call, to filter `extras`."""
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        encoder_hidden_states: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        **extras: object,
+    ) -> Any:
+        if extras:
+            return super().forward(hidden_states, encoder_hidden_states, attention_mask, **extras)
+        return self.processor(
+            self,
+            hidden_states,
+            encoder_hidden_states=encoder_hidden_states,
+            attention_mask=attention_mask,
+        )
 
 
 def decodes_in_batches(vae: Any) -> bool:

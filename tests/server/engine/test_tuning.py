@@ -49,7 +49,7 @@ def test_the_prompt_cache_drops_the_least_recently_used_beyond_its_size():
     ("layer", "shape", "is_replaced"),
     [
         (torch.nn.Linear(96, 128), (2, 100, 96), True),
-        (torch.nn.Linear(96, 128, bias=False), (200, 96), True),
+        (torch.nn.Linear(256, 512, bias=False), (20, 256), True),
         (GEGLU(64, 96), (2, 100, 64), True),
         (torch.nn.Conv2d(96, 96, 3, padding=1), (2, 96, 4, 7), True),
         (torch.nn.Conv2d(96, 96, 3, stride=2, padding=1), (1, 96, 9, 6), True),
