@@ -55,10 +55,13 @@ def _is_small(inputs: Tensor, weight: Tensor) -> bool:
     )
 
 
-def _multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+def _multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product: Tensor
     if torch.compiler.is_dynamo_compiling():
-        return torch.ops.denoised.multiply(inputs, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+        product = torch.ops.denoised.multiply(inputs, weight, bias)
+    else:
+        product = torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+    return product
 
 
 def _empty_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
