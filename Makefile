@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint stubs
+.PHONY: demo test bench lint stubs
 
 demo: $(READY)
 	$(BIN)/python -m scripts.demo
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python -m bench.speed $(ARGS)
 
 # Needs buf, and the Ruby tools from .ci/install-ruby.
 lint: $(READY)

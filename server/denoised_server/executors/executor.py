@@ -16,12 +16,18 @@ from denoised_server.engine.interface import (
     Finished,
     ModelError,
     ModelInfo,
+    Report,
+    Stage,
+    Stepped,
+    Worked,
 )
 from denoised_server.executors import messages as m
 
 _log = logging.getLogger(__name__)
 
 _MEASURE_SECONDS = 1
+# Waking the event loop takes the GIL from the engine, so a quick model's passes share a message.
+_GATHER_SECONDS = 0.03
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +55,13 @@ def run_executor(blueprint: m.Blueprint, mailbox: Mailbox, emit: Callable[[m.Eve
     emit(m.Ended(cause))
 
 
+def _is_routine(report: Report) -> bool:
+    """Whether another pass like it comes next."""
+    if isinstance(report, Worked):
+        return report.stage is Stage.PASS
+    return isinstance(report, Stepped) and report.step < report.total_steps
+
+
 class _Executor:
     def __init__(self, engine: Engine, mailbox: Mailbox, emit: Callable[[m.Event], None]) -> None:
         self._engine = engine
@@ -58,6 +71,8 @@ class _Executor:
         self._started: set[str] = set()
         self._stopped = False
         self._owes_word = False
+        self._unsent: list[Report] = []
+        self._sent_at = 0.0
         self._measured_at = 0.0
 
     def run(self) -> None:
@@ -68,17 +83,26 @@ class _Executor:
                     continue
                 if self._owes_word:
                     # Its work was taken away, and silence would look like a hang.
-                    self._owes_word = False
-                    self._emit(m.Reports(()))
+                    self._send_reports()
+            elif self._unsent:
+                self._send_reports()
             self._obey(self._mailbox.get())
 
     def _advance(self, jobs: list[str]) -> None:
+        began = time.monotonic()
         reports = self._engine.advance(jobs)
         self._started -= {r.job for r in reports if isinstance(r, Finished | Failed)}
-        self._emit(m.Reports(tuple(reports)))
-        self._owes_word = False
-        if time.monotonic() - self._measured_at > _MEASURE_SECONDS:
+        self._unsent += reports
+        now = time.monotonic()
+        next_ends = now + (now - began)
+        if next_ends - self._sent_at > _GATHER_SECONDS or not all(map(_is_routine, reports)):
+            self._send_reports()
+        if now - self._measured_at > _MEASURE_SECONDS:
             self._measure()
+
+    def _send_reports(self) -> None:
+        self._emit(m.Reports(tuple(self._unsent)))
+        self._unsent, self._sent_at, self._owes_word = [], time.monotonic(), False
 
     def _measure(self) -> None:
         self._measured_at = time.monotonic()

@@ -68,8 +68,8 @@ class Alone:
     def wind_down(self) -> None:
         pass
 
-    async def catch_up(self) -> None:
-        pass
+    async def catch_up(self) -> bool:
+        return True
 
     def hold(self, job: LiveJob) -> None:
         pass

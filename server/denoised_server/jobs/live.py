@@ -76,6 +76,10 @@ class LiveJob:
         self.unsaved_log: list[tuple[int, Checkpoint]] = []  # with the attempt that made each
         self.files_lock = asyncio.Lock()
 
+    def latest(self) -> "LiveJob | pb.Job":
+        """Itself, or how it ended if that has been stored."""
+        return (self.ending and self.ending.done() and self.ending.result()) or self
+
     async def storing_problem(self) -> Exception | None:
         if self.storing is None:
             return None

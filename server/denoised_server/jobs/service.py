@@ -140,7 +140,7 @@ class Jobs:
     async def read_image(
         self, caller: Caller, job_id: str, index: int
     ) -> AsyncIterator[pb.ImageChunk]:
-        job = await self.get(caller, job_id)
+        job = self._view(await self._find(caller, job_id, may_be_stale=False))
         if job.state != states.SUCCEEDED:
             raise Refusal(
                 Reason.IMAGE_NOT_READY,
@@ -158,15 +158,28 @@ class Jobs:
         others = [model for name, model in catalog.elsewhere.items() if not catalog.get(name)]
         return [model.describe(self._settings().limits) for model in catalog.models() + others]
 
-    async def _find(self, caller: Caller, job_id: str) -> LiveJob | pb.Job:
-        await self._sharing.catch_up()
-        if job := self._roster.jobs.get(job_id):
-            if caller.may_see(job.tenant):
-                return job
-        elif record := await self._store.get(job_id):
-            if record.expire_time is None and caller.may_see(record.tenant):
+    async def _find(
+        self, caller: Caller, job_id: str, *, may_be_stale: bool = True
+    ) -> LiveJob | pb.Job:
+        is_current = await self._sharing.catch_up()
+        job = self._roster.jobs.get(job_id)
+        if job and not caller.may_see(job.tenant):
+            raise job_not_found(job_id)
+        if job and is_current and not (job.ending and self._sharing.is_shared):
+            return job
+        # It has ended, or another replica may have ended it unknown to this one.
+        try:
+            record = await self._store.get(job_id)
+        except StoreUnavailable:
+            if job and may_be_stale:
+                return job.latest()
+            raise
+        if record and caller.may_see(record.tenant):
+            if record.expire_time is None:
+                if job:
+                    return job.latest()
                 raise StoreUnavailable("this replica is catching up with the others")
-            if (record.expire_time or 0) > time.time() and caller.may_see(record.tenant):
+            if record.expire_time > time.time():
                 return view_of(record)
         raise job_not_found(job_id)
 

@@ -21,8 +21,8 @@ class Sharing(Protocol):
     def wind_down(self) -> None:
         """Leave queued jobs to other replicas, if there are any."""
 
-    async def catch_up(self) -> None:
-        """Return once all that was committed before now shows in the roster, if it can."""
+    async def catch_up(self) -> bool:
+        """Wait until the roster shows all that was committed before now. False if it cannot."""
 
     def hold(self, job: LiveJob) -> None:
         """The call that keeps an undetached job alive is now on this server."""

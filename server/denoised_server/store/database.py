@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,9 @@ from denoised_server.store.records import StoreUnavailable
 
 Statement = tuple[str, Sequence[Any]]
 _Write = tuple[Sequence[Statement], asyncio.Future[int]]
+
+_GATHER_SECONDS = 0.002
+_GATHER_ROUNDS = 8
 
 
 class Database:
@@ -29,6 +33,7 @@ class Database:
         self._write_thread = ThreadPoolExecutor(1, "store-write")
         self._read_thread = ThreadPoolExecutor(1, "store-read")
         self._waiting: list[_Write] = []
+        self._committed_at = 0.0
         self._committing: asyncio.Task[None] | None = None
 
     async def read(self, sql: str, *values: Any) -> list[Any]:
@@ -60,9 +65,20 @@ class Database:
 
     async def _commit_waiting(self) -> None:
         while self._waiting:
+            if time.monotonic() - self._committed_at < _GATHER_SECONDS:
+                await self._gather()
             group, self._waiting = self._waiting, []
             await self._commit_group(group)
+            self._committed_at = time.monotonic()
         self._committing = None
+
+    async def _gather(self) -> None:
+        """gRPC admits one call a turn of the loop, so a fast disk would commit a flood singly."""
+        for _ in range(_GATHER_ROUNDS):
+            before = len(self._waiting)
+            await asyncio.sleep(_GATHER_SECONDS)
+            if len(self._waiting) == before:
+                return
 
     async def _commit_group(self, group: list[_Write]) -> None:
         try:

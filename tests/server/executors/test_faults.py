@@ -77,7 +77,7 @@ def test_idle_executor_is_not_taken_for_hung(serve):
 
 
 def test_hang_is_noticed_even_if_its_callers_give_up_first(serve):
-    server, rpc = serve(config="isolation = 'process'\nhang_seconds = 1")
+    server, rpc = serve("fake:step=0.05", config="isolation = 'process'\nhang_seconds = 1")
     job = rpc.submit(prompt="[hang]")
     rpc.wait_for_step(job, 2)
     rpc.cancel(job)

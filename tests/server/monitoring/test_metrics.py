@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 from contextlib import suppress
+from functools import partial
 
 import httpx
 import pytest
@@ -13,6 +14,7 @@ from tests.support.server import ROOT, Server, free_port, wait_until
 
 ALERTS = ROOT / "deploy/prometheus/alerts.yml"
 DASHBOARD = json.loads((ROOT / "deploy/grafana/denoised.json").read_text())
+KEDA_QUERY = (ROOT / "deploy/kubernetes/scaling.yaml").read_text().partition("query: >-")[2]
 PRIVATE = "private-value"
 
 
@@ -71,7 +73,7 @@ def test_promtool_accepts_the_rules_and_the_metrics(text):
     assert subprocess.run([promtool, "check", "metrics"], input=text, text=True).returncode == 0
 
 
-def test_real_prometheus_scrapes_it_and_answers_the_dashboards_queries(server, tmp_path):
+def test_real_prometheus_scrapes_it_and_answers_the_dashboard_and_keda(server, tmp_path):
     scrape = {"job_name": "denoised", "static_configs": [{"targets": [server.http_address]}]}
     config = {"global": {"scrape_interval": "200ms"}, "scrape_configs": [scrape]}
     (tmp_path / "prometheus.yml").write_text(json.dumps(config))
@@ -93,8 +95,8 @@ def test_real_prometheus_scrapes_it_and_answers_the_dashboards_queries(server, t
 
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as prometheus:
         try:
-            for panel in DASHBOARD["panels"]:
-                for target in panel["targets"]:
-                    assert wait_until(lambda t=target: has_answer(t["expr"]), what=panel["title"])
+            queries = [one["expr"] for panel in DASHBOARD["panels"] for one in panel["targets"]]
+            for query in [*queries, KEDA_QUERY]:
+                assert wait_until(partial(has_answer, query), what=query)
         finally:
             prometheus.kill()

@@ -85,10 +85,10 @@ class Replica:
     def wind_down(self) -> None:
         self._take_jobs(False)
 
-    async def catch_up(self) -> None:
-        if not self.trouble:
-            with suppress(StoreUnavailable):
-                await self._feed.catch_up()
+    async def catch_up(self) -> bool:
+        with suppress(StoreUnavailable):
+            return not self.trouble and await self._feed.catch_up()
+        return False
 
     def hold(self, job: LiveJob) -> None:
         if job.held_elsewhere and not job.spec.detach:

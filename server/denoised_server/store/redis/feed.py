@@ -45,14 +45,15 @@ class Feed:
         with self._connection.failures():
             await self._redis.publish(self._connection.channel, b"%s %s" % (kind, text))
 
-    async def catch_up(self) -> None:
-        """Return once the reader has handled all that was announced before now."""
+    async def catch_up(self) -> bool:
+        """Wait for the reader to handle all that was announced before now. False if it did not."""
         token = b"%d" % next(self._numbers)
         self._echoes[token] = echo = asyncio.get_running_loop().create_future()
         try:
             with self._connection.failures():
                 await self._redis.publish(self._echo_channel, token)
             await asyncio.wait([echo], timeout=TIMEOUT_SECONDS)
+            return echo.done() and not echo.cancelled()
         finally:
             del self._echoes[token]
 
@@ -70,7 +71,8 @@ class Feed:
                         raise TimeoutError("no answer")
             yield self._read(pubsub)
         finally:
-            self._wake(*self._echoes)
+            for echo in self._echoes.values():
+                echo.cancel()
             with suppress(StoreUnavailable), self._connection.failures():
                 await pubsub.aclose()
 
@@ -90,14 +92,10 @@ class Feed:
             if message["type"] != "message":
                 raise StoreUnavailable("the subscription was interrupted")
             if message["channel"].decode() == self._echo_channel:
-                self._wake(message["data"])
+                if (echo := self._echoes.get(message["data"])) and not echo.done():
+                    echo.set_result(None)
             else:
                 kind, _, text = message["data"].partition(b" ")
                 yield kind, text
             if count % 100 == 0:
                 await asyncio.sleep(0)
-
-    def _wake(self, *tokens: bytes) -> None:
-        for echo in filter(None, map(self._echoes.get, tokens)):
-            if not echo.done():
-                echo.set_result(None)

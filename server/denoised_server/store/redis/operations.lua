@@ -78,6 +78,14 @@ local function fits(files, most_bytes)
   return total <= most_bytes
 end
 
+local function bytes_of(id)
+  local total = 0
+  for _, name in ipairs(call('HKEYS', P .. 'files:' .. id)) do
+    total = total + call('STRLEN', P .. 'file:' .. id .. ':' .. name)
+  end
+  return total
+end
+
 local function drop_files(id, should_go)
   local flat = call('HGETALL', P .. 'files:' .. id)
   for i = 1, #flat, 2 do
@@ -191,7 +199,8 @@ end
 function operations.finish(a)
   local job, new = load_live(a.job.id), a.job
   if not job or (not a.any_attempt and is_superseded(job, new.attempt)) then return 'fenced' end
-  if #a.files > 0 and not fits(a.files, a.most_bytes) then return 'full' end
+  if #a.files > 0 and not fits(a.files, a.most_bytes)
+    and not fits(a.files, a.most_bytes + bytes_of(job.id)) then return 'full' end
   call('ZREM', P .. 'live', job.id)
   call('ZADD', P .. 'expiry', new.expire_time, job.id)
   stop_waiting(job)

@@ -176,7 +176,10 @@ class RedisStore:
             operation, *staged.data, files=staged.entries, most_bytes=most, **arguments
         )
         if answer == b"full":
-            raise StoreUnavailable("the files in Redis have reached redis.max_bytes")
+            raise StoreUnavailable(
+                "the files in Redis have reached redis.max_bytes; delete jobs once they are "
+                "fetched, shorten result_ttl_seconds, or set redis.bucket"
+            )
         return answer.decode()
 
     async def _scan(self, index: str, before: str | None, size: int) -> AsyncIterator[SharedJob]:

@@ -1,0 +1,26 @@
+# From the root of the repository: docker build -f deploy/Dockerfile -t denoised .
+# torch's wheels bring CUDA's libraries, so the host needs only its driver and container toolkit.
+FROM python:3.11-slim-bookworm
+
+# For speed = "compiled".
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --home-dir /data --create-home denoised
+
+WORKDIR /src
+COPY constraints.txt ./
+RUN pip install --no-cache-dir --constraint constraints.txt torch
+COPY pyproject.toml README.md LICENSE ./
+COPY clients/python clients/python
+COPY scheduler scheduler
+COPY server server
+RUN pip install --no-cache-dir --constraint constraints.txt '.[s3]'
+
+USER 10001
+WORKDIR /data
+VOLUME /data
+# So it needs an API key, or DENOISED_ALLOW_UNAUTHENTICATED=true.
+ENV DENOISED_LISTEN=0.0.0.0:50051 DENOISED_HTTP_LISTEN=0.0.0.0:8080
+EXPOSE 50051 8080
+ENTRYPOINT ["denoised", "serve"]
