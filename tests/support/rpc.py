@@ -23,7 +23,7 @@ QUICK_RECONNECT = [
 
 
 class Rpc:
-    def __init__(self, url, key=None, credentials=None, options=()):
+    def __init__(self, url, key=None, credentials=None, options=(), waits=True):
         options = [*QUICK_RECONNECT, ("grpc.use_local_subchannel_pool", 1), *options]
         if credentials:
             self.channel = grpc.secure_channel(url, credentials, options)
@@ -33,7 +33,7 @@ class Rpc:
         self.admin = admin_pb2_grpc.AdminServiceStub(self.channel)
         self.options = {
             "metadata": [("authorization", f"Bearer {key}")] if key else [],
-            "wait_for_ready": True,
+            "wait_for_ready": waits,
             "timeout": 90,
         }
 

@@ -1,6 +1,8 @@
+import grpc
 import pytest
 
 from denoised.v1 import images_pb2 as pb
+from tests.support.rpc import Rpc
 from tests.support.server import wait_until
 
 PROCESS = 'isolation = "process"\n'
@@ -42,11 +44,22 @@ def test_job_that_keeps_killing_the_whole_server_fails_at_last(serve):
     server, rpc = serve("fake:step=0.1")
     poison = rpc.submit(prompt="[crash]")
     other = rpc.submit()
-    for _ in range(3):
+
+    def outcome():
+        try:
+            return Rpc(server.url, waits=False).wait(poison)
+        except grpc.RpcError:
+            return None
+
+    deaths = 0
+    while not (ended := outcome()):
         assert server.process.wait(30) == -9
+        deaths += 1
+        assert deaths <= 6  # its first two steps may each be stored, and so count as progress
         server.start()
 
-    assert rpc.wait(poison).error.reason == "EXECUTOR_CRASHED"
+    assert deaths >= 3
+    assert ended.error.reason == "EXECUTOR_CRASHED"
     assert rpc.wait(other).state == pb.JOB_STATE_SUCCEEDED
 
 
@@ -61,7 +74,9 @@ def test_hung_process_is_replaced(serve):
 
 
 def test_hung_thread_makes_the_server_unhealthy_while_other_devices_work(serve):
-    _, rpc = serve(devices="cpu,cpu", config='isolation = "thread"\nhang_seconds = 1')
+    _, rpc = serve(
+        "fake:step=0.05", devices="cpu,cpu", config='isolation = "thread"\nhang_seconds = 1'
+    )
     hanging = rpc.submit(prompt="[hang]")
     rpc.wait_for_step(hanging, 2)
     assert rpc.run().state == pb.JOB_STATE_SUCCEEDED
