@@ -1,15 +1,20 @@
 import json
 import multiprocessing
 import os
+import sys
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import numpy as np
 from pytriton import model_config  # type: ignore[import-not-found]
 from pytriton.triton import Triton, TritonConfig  # type: ignore[import-not-found]
+from tritonclient.utils import InferenceServerException  # type: ignore[import-not-found]
 
 from bench.speed.peers.plan import Plan
+
+_ATTEMPTS = 4
 
 
 @cache
@@ -36,13 +41,7 @@ class Instance:
         return [{"image": np.frombuffer(file, np.uint8)[None]} for file in files]
 
 
-if __name__ == "__main__":
-    # A second instance waits only a second for the first to start this store, and often gives up.
-    os.environ["PYTRITON_NO_TENSORSTORE"] = "1"
-    plan = Plan.read()
-    instances = [Instance() for _ in plan.devices]
-    for instance in instances:
-        instance.loaded.result()
+def serve(plan: Plan, instances: list[Instance]) -> None:
     config = TritonConfig(
         http_address="127.0.0.1", http_port=plan.port, allow_grpc=False, allow_metrics=False
     )
@@ -60,3 +59,21 @@ if __name__ == "__main__":
             ),
         )
         triton.serve()
+
+
+def main() -> None:
+    plan = Plan.read()
+    instances = [Instance() for _ in plan.devices]
+    for instance in instances:
+        instance.loaded.result()
+    # PyTriton's instances race each other as they start, and one that loses fails the model.
+    # Without this store, which only large tensors need, they seldom lose.
+    os.environ["PYTRITON_NO_TENSORSTORE"] = "1"
+    for _ in range(_ATTEMPTS):
+        with suppress(InferenceServerException):
+            return serve(plan, instances)
+    sys.exit("Triton could not load the model")
+
+
+if __name__ == "__main__":
+    main()
