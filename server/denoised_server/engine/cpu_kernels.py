@@ -56,11 +56,11 @@ def _is_small(inputs: Tensor, weight: Tensor) -> bool:
 
 
 def _multiply(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product: Tensor
-    if torch.compiler.is_dynamo_compiling():
-        product = torch.ops.denoised.multiply(inputs, weight, bias)
-    else:
-        product = torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+    product: Tensor = (
+        torch.ops.denoised.multiply(inputs, weight, bias)
+        if torch.compiler.is_dynamo_compiling()
+        else torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+    )
     return product
 
 
