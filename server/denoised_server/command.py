@@ -48,6 +48,10 @@ def serve(
     ] = False,
 ) -> None:
     """Run the server."""
+    # Before torch is imported. Its CPU threads otherwise spin on every core between kernels, and
+    # one other busy thread, such as the event loop, then slows a small model several times over.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+
     from denoised_server.app import run
     from denoised_server.settings_sources import CurrentSettings
 
