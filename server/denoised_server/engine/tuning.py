@@ -14,6 +14,8 @@ from denoised_server.engine.loras import Loras
 
 Embeddings = tuple[torch.Tensor | None, ...]
 
+_MOST_PROMPTS = 256
+
 
 def use_channels_last(modules: Iterable[Any]) -> None:
     convolutional = (
@@ -93,7 +95,7 @@ class PromptCache:
                 return self._entries[key]
             embeddings = self._entries[key] = encode_prompt(*args, **kwargs)
             self._bytes += _size(embeddings)
-            while self._bytes > self._max_bytes:
+            while self._bytes > self._max_bytes or len(self._entries) > _MOST_PROMPTS:
                 self._bytes -= _size(self._entries.popitem(last=False)[1])
             return embeddings
 
