@@ -78,8 +78,8 @@ SCENARIOS = {
     "resume": (_resume, 10),
     "storm": (_storm, 10_000),
     "memory": (_memory, 100_000),
-    "cluster": (_cluster, 32),
-    "scaling": (_scaling, 100),
+    "cluster": (_cluster, 12),
+    "scaling": (_scaling, 120),
     "redis-load": (_redis_load, 60),
 }
 

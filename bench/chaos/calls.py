@@ -87,9 +87,17 @@ async def read_image(stub: Stub, job_id: str, timeout: float | None = None) -> b
 
 
 async def list_jobs(stub: Stub, states: Sequence[pb.JobState] = ()) -> list[pb.Job]:
+    """Waits for a server or a store that is away."""
     request, jobs = pb.ListJobsRequest(page_size=1000, states=states), []
+    deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
-        page = await stub.ListJobs(request, wait_for_ready=True, timeout=PATIENCE_SECONDS)
+        try:
+            page = await stub.ListJobs(request, timeout=PATIENCE_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            if error.code() != grpc.StatusCode.UNAVAILABLE or time.monotonic() > deadline:
+                raise
+            await asyncio.sleep(0.1)
+            continue
         jobs += page.jobs
         if not page.next_page_token:
             return jobs
