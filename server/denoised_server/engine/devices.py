@@ -4,18 +4,17 @@ import ctypes
 import gc
 import re
 import sys
-from pathlib import Path
 
 import psutil
 import torch
 
 from denoised_server.engine.interface import DeviceError, Dtype
+from denoised_server.machine import machine_memory_bytes
 
 # Only CUDA's own allocator has an exception class. The others raise a plain RuntimeError.
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|bad_alloc|_ALLOC_FAILED"
 )
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def available_devices() -> list[str]:
@@ -60,9 +59,7 @@ class Device:
             return int(torch.cuda.get_device_properties(self.torch).total_memory)
         if self.torch.type == "mps":
             return torch.mps.recommended_max_memory()
-        limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-        total = psutil.virtual_memory().total
-        return min(total, int(limit)) if limit.isdigit() else total
+        return machine_memory_bytes()
 
     @property
     def memory_used_bytes(self) -> int:

@@ -5,12 +5,11 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
-import psutil
-
 from denoised_server.engine.interface import EngineOptions
 from denoised_server.executors.hosts import ProcessHost, ThreadHost
 from denoised_server.executors.messages import Blueprint
 from denoised_server.executors.supervisor import Supervisor
+from denoised_server.machine import machine_memory_bytes
 from denoised_server.settings import Settings
 
 _WEIGHTS_SHARE = 0.85  # of a device's memory; the rest is for the work itself
@@ -36,7 +35,7 @@ def plan_devices(settings: Settings, hardware: list[str], engine: str) -> dict[s
     host = ProcessHost if uses_processes(settings, hardware) else ThreadHost
     host_memory: int | None = settings.memory.host
     if host_memory is None:
-        host_memory = int(_HOST_SHARE * psutil.virtual_memory().total)
+        host_memory = int(_HOST_SHARE * machine_memory_bytes())
     sharers = Counter(hardware)
     devices = {}
     for index, piece in enumerate(hardware):
