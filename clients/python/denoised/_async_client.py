@@ -9,7 +9,7 @@ from denoised import _decode
 from denoised._chunks import ImageJoiner
 from denoised._connection import Backoff, Connection
 from denoised._endpoint import Endpoint, Pem, resolve_endpoint
-from denoised._spec import JobOptions, encode_spec, encode_update, has_images, naming
+from denoised._spec import JobOptions, checked_id, encode_spec, encode_update, has_images, naming
 from denoised._stats import Stats, decode_stats
 from denoised._stream import AsyncJobStream
 from denoised._transport import AsyncTransport, Transport
@@ -92,30 +92,32 @@ class AsyncClient:
         """Yields the events of an existing job. Leaving never cancels it."""
 
         async def request() -> pb.WatchJobRequest:
-            return pb.WatchJobRequest(job_id=job_id, omit_images=omit_images)
+            return pb.WatchJobRequest(job_id=checked_id(job_id), omit_images=omit_images)
 
         return AsyncJobStream(self, self._connection, request, timeout)
 
     async def get_job(self, job_id: str) -> Job:
         """The job as it is now. Its images are described but not downloaded."""
-        request = pb.GetJobRequest(job_id=job_id)
+        request = pb.GetJobRequest(job_id=checked_id(job_id))
         return _decode.job(await self._connection.call("ImageService/GetJob", request, pb.Job))
 
     async def update_job(
         self, job_id: str, *, priority: str | None = None, preview_every: int | None = None
     ) -> Job:
         """Changes a job's priority or how often it sends previews."""
-        request = pb.UpdateJobRequest(job_id=job_id, update=encode_update(priority, preview_every))
+        request = pb.UpdateJobRequest(
+            job_id=checked_id(job_id), update=encode_update(priority, preview_every)
+        )
         return _decode.job(await self._connection.call("ImageService/UpdateJob", request, pb.Job))
 
     async def cancel_job(self, job_id: str) -> Job:
         """Cancels a job. One that has already ended is returned unchanged."""
-        request = pb.CancelJobRequest(job_id=job_id)
+        request = pb.CancelJobRequest(job_id=checked_id(job_id))
         return _decode.job(await self._connection.call("ImageService/CancelJob", request, pb.Job))
 
     async def delete_job(self, job_id: str) -> None:
         """Cancels a job if needed, then erases it with its prompt and images."""
-        request = pb.DeleteJobRequest(job_id=job_id)
+        request = pb.DeleteJobRequest(job_id=checked_id(job_id))
         await self._connection.call("ImageService/DeleteJob", request, Empty, repeatable=False)
 
     async def list_jobs(
@@ -144,7 +146,7 @@ class AsyncClient:
     async def read_image(self, job_id: str, index: int = 0) -> Image:
         """Downloads one image of a job that has succeeded."""
         with naming("index"):
-            request = pb.ReadImageRequest(job_id=job_id, image_index=index)
+            request = pb.ReadImageRequest(job_id=checked_id(job_id), image_index=index)
         backoff = Backoff(self._connection)
         while True:
             try:

@@ -19,6 +19,13 @@ if TYPE_CHECKING:
 
 _Message = TypeVar("_Message", pb.JobSpec, pb.JobUpdate)
 _PNG_MODES = {"1", "L", "LA", "I;16", "P", "RGB", "RGBA"}
+# Spelling alone would suggest the wrong field for these.
+_DIFFUSERS_NAMES = {
+    "num_inference_steps": "steps",
+    "num_images_per_prompt": "image_count",
+    "generator": "seed",
+    "scheduler": "sampler",
+}
 
 
 class JobOptions(TypedDict, total=False):
@@ -66,7 +73,8 @@ def has_images(options: JobOptions) -> bool:
 def encode_spec(prompt: str, options: JobOptions) -> pb.JobSpec:
     for name in options:
         if name not in JobOptions.__optional_keys__:
-            nearest = difflib.get_close_matches(name, JobOptions.__optional_keys__, 1, 0.4)
+            meant = _DIFFUSERS_NAMES.get(name, name)
+            nearest = difflib.get_close_matches(meant, JobOptions.__optional_keys__, 1, 0.4)
             advice = f"; did you mean {nearest[0]!r}?" if nearest else ""
             raise TypeError(f"a spec has no field {name!r}{advice}")
     return _encode(pb.JobSpec, {"prompt": prompt, **options})
@@ -74,6 +82,12 @@ def encode_spec(prompt: str, options: JobOptions) -> pb.JobSpec:
 
 def encode_update(priority: str | None, preview_every: int | None) -> pb.JobUpdate:
     return _encode(pb.JobUpdate, {"priority": priority, "preview_every": preview_every})
+
+
+def checked_id(job_id: object) -> str:
+    if not isinstance(job_id, str):
+        raise TypeError(f"job_id must be a str, such as job.id, not {type(job_id).__name__}")
+    return job_id
 
 
 @contextmanager
