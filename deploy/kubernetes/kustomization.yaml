@@ -1,7 +1,9 @@
 # First:
 #   kubectl create secret generic denoised \
 #     --from-literal=DENOISED_STORE=redis://:PASSWORD@HOST:6379 \
-#     --from-literal=DENOISED_TENANTS__APP__KEYS=$(openssl rand -hex 24)
+#     --from-literal=DENOISED_TENANTS__APP__KEYS=$(openssl rand -hex 24) \
+#     --from-literal=DENOISED_TENANTS__OPS__KEYS=$(openssl rand -hex 24) \
+#     --from-literal=DENOISED_TENANTS__OPS__ADMIN=true
 # Then: kubectl apply -k deploy/kubernetes
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
