@@ -1,9 +1,15 @@
 import os
+import signal
 
 import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
+# Tests run side by side, where spinning threads would starve each other.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# A shell ignores Ctrl-C in what it runs in the background, and tests' children would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 for name in [name for name in os.environ if name.startswith(("DENOISED_", "OTEL_"))]:
     del os.environ[name]
 

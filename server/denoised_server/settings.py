@@ -74,6 +74,7 @@ def _check_destination(url: str) -> str:
 
 # A list may also be written "a,b", which suits flags and variables.
 _Commas = BeforeValidator(_split_commas)
+_AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _Key = Annotated[SecretStr, AfterValidator(_check_key)]
 _Secret = Annotated[SecretStr, AfterValidator(_check_secret)]
 _Destination = Annotated[str, AfterValidator(_check_destination)]
@@ -215,7 +216,7 @@ class Settings(Section):
     grace_seconds: PositiveFloat = 25
     hang_seconds: PositiveFloat = 300
     embed_settings: bool = True
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = "info"
     log_format: LogFormat = "text"
     log_prompts: bool = False
     models: dict[str, ModelSettings] = {}

@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import logging
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,7 +12,9 @@ from pydantic import ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from denoised_server.errors import OperatorError
-from denoised_server.settings import Section, Settings
+from denoised_server.settings import ModelSettings, Section, Settings
+
+_log = logging.getLogger(__name__)
 
 
 class _Variables(Settings, BaseSettings):
@@ -34,7 +37,7 @@ class CurrentSettings:
     def __init__(self, file: Path | None, flags: Mapping[str, object]) -> None:
         self._file = file
         self._settings = load_settings(file, flags)
-        self._flags = {**flags, **self._settings.model_dump(include=set(_FIXED))}
+        self._flags = flags
 
     def __call__(self) -> Settings:
         return self._settings
@@ -43,7 +46,10 @@ class CurrentSettings:
         settings = load_settings(self._file, self._flags)
         if self._settings.tenants and not settings.tenants:
             raise OperatorError("removing every key would let anyone in; restart to do that")
-        return settings
+        fixed = {name: getattr(self._settings, name) for name in _FIXED}
+        if changed := [name for name in _FIXED if getattr(settings, name) != fixed[name]]:
+            _log.warning("a change to %s needs a restart", ", ".join(changed))
+        return settings.model_copy(update=fixed)
 
     def adopt(self, settings: Settings) -> None:
         self._settings = settings
@@ -87,7 +93,10 @@ def _unknown_keys(values: object, section: type[Section], prefix: str) -> Iterat
         return
     for key, value in values.items():
         if key not in section.model_fields:
-            yield f"unknown setting {prefix + key!r}; {_suggest(key, section, prefix)}"
+            advice = _suggest(key, section, prefix)
+            if section is ModelSettings and isinstance(value, dict) and "source" in value:
+                advice = f'quote a name with a dot: [models."{prefix.partition(".")[2]}{key}"]'
+            yield f"unknown setting {prefix + key!r}; {advice}"
             continue
         kind = section.model_fields[key].annotation
         if (inner := _section_in(kind)) is None:

@@ -84,8 +84,13 @@ def fetch_adapter(source: str, patterns: list[str], allow_pickle: bool) -> Path:
 def refuse_pickles(path: Path, source: str) -> None:
     """`path` is a weights file, or the folder of one part."""
     suffixes = {file.suffix for file in path.iterdir()} if path.is_dir() else {path.suffix}
-    if ".safetensors" not in suffixes and (path.is_file() or suffixes & {*_PICKLE_SUFFIXES}):
+    if ".safetensors" in suffixes:
+        return
+    if suffixes & {*_PICKLE_SUFFIXES}:
         raise ModelError(_only_pickles(source))
+    if path.is_file():
+        hint = "; give a settings file with --config" if path.suffix == ".toml" else ""
+        raise ModelError(f"{source} is neither a .safetensors file nor a diffusers folder{hint}")
 
 
 @contextmanager

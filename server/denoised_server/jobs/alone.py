@@ -42,6 +42,9 @@ class Alone:
     async def recover(self) -> None:
         for record in await self._store.unfinished():
             job = revive(record)
+            # It may have begun unrecorded. A later attempt is stored before it starts, so a job
+            # that brings the server down at once is still counted.
+            job.attempt += 1
             self._roster.add(job)
             if record.state == states.RUNNING and self._jobs_can_crash_server:
                 job.crashes += 1

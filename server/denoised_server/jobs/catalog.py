@@ -77,6 +77,9 @@ class Catalog:
             raise Refusal(Reason.MODEL_NOT_FOUND, message)
         return offered[found]
 
+    def version(self, key: str) -> ServedModel:
+        return self._versions[key]
+
     def is_loading(self, key: str) -> bool:
         return key in self._placing.values()
 

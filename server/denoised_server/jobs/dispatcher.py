@@ -173,7 +173,10 @@ class Dispatcher:
                 ended += time.time() - self._shell.now()
                 job.trace.add("load", ended - seconds, ended, {"denoised.device": device})
         self.move(job, states.RUNNING)
-        if (
+        if missing := self._catalog.version(key).lacks(job.spec):
+            message = f"model {job.spec.model} has changed, and no longer has {missing}"
+            self.end(job, pb.JobError(reason="MODEL_UNAVAILABLE", message=message, retryable=True))
+        elif (
             job.attempt > 1
             or uploads.input_files(job.spec)
             or not self._archive.has_room_for_results

@@ -3,7 +3,7 @@ from functools import cached_property
 from typing import Any
 
 from denoised.v1 import images_pb2 as pb
-from denoised_server.engine.interface import ModelInfo
+from denoised_server.engine.interface import Mode, ModelInfo
 from denoised_server.settings import Limits, ModelSettings
 
 
@@ -38,6 +38,20 @@ class ServedModel:
         chosen = own | self.settings.defaults.model_dump(exclude_none=True)
         spec = pb.JobSpec(model=self.name, image_count=1, output_format="png", **chosen)
         return spec.SerializeToString()
+
+    def lacks(self, spec: pb.JobSpec) -> str | None:
+        """What it does not have, of a spec that was checked against another version."""
+        for lora in spec.loras:
+            if lora.name not in self.settings.loras:
+                return f"LoRA {lora.name!r}"
+        for control in spec.controls:
+            if control.name not in self.settings.controlnets:
+                return f"ControlNet {control.name!r}"
+        if spec.sampler and spec.sampler not in self.info.samplers:
+            return f"sampler {spec.sampler!r}"
+        if spec.HasField("strength") and Mode.IMAGE_TO_IMAGE not in self.info.modes:
+            return "image-to-image"
+        return None
 
     def describe(self, limits: Limits) -> pb.Model:
         return pb.Model(

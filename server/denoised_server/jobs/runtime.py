@@ -16,6 +16,7 @@ from denoised_server.jobs.catalog import Catalog
 from denoised_server.jobs.dispatcher import Dispatcher
 from denoised_server.jobs.intake import Intake
 from denoised_server.jobs.journal import Journal
+from denoised_server.jobs.live import LiveJob
 from denoised_server.jobs.pool import Pool
 from denoised_server.jobs.reports import Reports
 from denoised_server.jobs.roster import Roster
@@ -152,10 +153,14 @@ class Runtime:
         at_stake = [job for job in self._roster.jobs.values() if job.callers or job.device]
         while (left := deadline - time.monotonic()) > 0:
             at_stake = [job for job in at_stake if not job.ending]
-            estimates = map(self._dispatcher.estimate, at_stake)
-            if not any(e and e.finish_in < left for e in estimates):
+            if not any(self._may_finish(job, left) for job in at_stake):
                 return
             await asyncio.sleep(min(left, 0.05))
+
+    def _may_finish(self, job: LiveJob, seconds: float) -> bool:
+        if estimate := self._dispatcher.estimate(job):
+            return estimate.finish_in < seconds
+        return job.spec.model in self._catalog.elsewhere  # it has been left to other replicas
 
     async def save_the_rest(self, timeout: float) -> None:
         self._intake.closed = refusals.draining

@@ -78,7 +78,8 @@ class LiveView:
 
     def _classes(self, jobs: list[LiveJob], minute: Period) -> list[pb.ClassStats]:
         counts = Counter((job.spec.priority, job.state) for job in jobs)
-        weights = self._settings().scheduler.classes
+        # A class that a reread has removed may still have jobs.
+        weights = {name: 0.0 for name, _ in counts} | self._settings().scheduler.classes
         used = minute.sum(Total.CLASS_SECONDS)
         classes = []
         for name in sorted(weights, key=lambda name: -weights[name]):

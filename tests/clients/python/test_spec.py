@@ -6,7 +6,7 @@ import PIL.ExifTags
 import PIL.Image
 import pytest
 
-from denoised import Control, JobOptions, Lora, _decode
+from denoised import Client, Control, JobOptions, Lora, _decode
 from denoised._cli.spec import Spec
 from denoised._spec import encode_spec
 from denoised.errors import InvalidSpecError
@@ -117,3 +117,14 @@ def test_pil_photo_keeps_its_rotation_and_profile():
     sent = PIL.Image.open(io.BytesIO(spec.init_image))
     assert sent.getexif()[PIL.ExifTags.Base.Orientation] == 6
     assert sent.info["icc_profile"] == b"profile"
+
+
+def test_a_diffusers_argument_is_answered_with_its_field():
+    with pytest.raises(TypeError, match="did you mean 'steps'"):
+        encode_spec("p", {"num_inference_steps": 20})
+
+
+@pytest.mark.parametrize("method", ["wait", "get_job", "cancel_job", "delete_job"])
+def test_a_job_given_for_its_id_is_named_as_the_mistake(method):
+    with Client("127.0.0.1:1") as client, pytest.raises(TypeError, match=r"job\.id, not Job"):
+        getattr(client, method)(_decode.job(pb.Job(id="job_1")))

@@ -115,3 +115,16 @@ def test_unloading_fails_queued_jobs_only_if_no_replica_serves_the_model(
         assert wait_until(lambda: others[0].runs(queued))
     else:
         assert replica.rpc.wait(queued).error.reason == "MODEL_UNAVAILABLE"
+
+
+def test_stopping_replica_sees_its_callers_queued_jobs_through(own_cluster):
+    config = CONFIG + "scheduler.max_batch_size = 1"
+    _, replica, other = own_cluster(config, config + '\nmodels.own.source = "fake:"')
+    wait_until(lambda: len(replica.rpc.call("ListModels").models) == 2)
+    calls = [replica.rpc.generate(steps=10) for _ in range(6)]
+    for call in calls:
+        call.until("snapshot")
+    replica.server.process.terminate()
+
+    assert {call.until("finished").state for call in calls} == {pb.JOB_STATE_SUCCEEDED}
+    assert "job ended" in other.server.log()

@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import grpc
 import pytest
 
@@ -41,9 +43,13 @@ def test_job_that_keeps_killing_its_executor_fails_and_its_batch_mates_carry_on(
 
 
 def test_job_that_keeps_killing_the_whole_server_fails_at_last(serve):
-    server, rpc = serve("fake:step=0.1")
+    server, rpc = serve("fake:step=0.002", config="scheduler.max_batch_size = 1")
+    blocker = rpc.submit(steps=500)
     poison = rpc.submit(prompt="[crash]")
     other = rpc.submit()
+    rpc.options["wait_for_ready"] = False
+    with suppress(grpc.RpcError):
+        rpc.cancel(blocker)
 
     def outcome():
         try:
@@ -55,12 +61,12 @@ def test_job_that_keeps_killing_the_whole_server_fails_at_last(serve):
     while not (ended := outcome()):
         assert server.process.wait(30) == -9
         deaths += 1
-        assert deaths <= 6  # its first two steps may each be stored, and so count as progress
-        server.start()
+        assert deaths <= 8  # its first start may go unrecorded, and two steps count as progress
+        server.start(wait=False).wait_for_log("listening on")
 
     assert deaths >= 3
     assert ended.error.reason == "EXECUTOR_CRASHED"
-    assert rpc.wait(other).state == pb.JOB_STATE_SUCCEEDED
+    assert Rpc(server.url).wait(other).state == pb.JOB_STATE_SUCCEEDED
 
 
 def test_hung_process_is_replaced(serve):

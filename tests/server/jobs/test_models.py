@@ -120,3 +120,16 @@ def test_sighup_makes_the_models_follow_the_file(serve):
     assert (rpc.run().spec.model, rpc.run(model="b").spec.steps) == ("c", 2)
     server.reread(models(d="/nowhere"))
     assert names(rpc) == ["c", "b"]
+
+
+def test_queued_job_whose_lora_a_reload_has_dropped_fails_clearly(serve):
+    config = "scheduler.max_batch_size = 1\n" + models(a="fake:step=0.05")
+    server, rpc = serve(None, config=config + 'models.a.loras = { ink = "ink" }')
+    blocker, queued = rpc.submit(steps=500), rpc.submit(loras=[{"name": "ink"}], steps=400)
+    server.reread("hang_seconds = 7\n" + config)
+    rpc.cancel(blocker)
+
+    error = rpc.wait(queued).error
+    assert (error.reason, error.retryable) == ("MODEL_UNAVAILABLE", True)
+    assert "no longer has LoRA 'ink'" in error.message
+    assert "a change to hang_seconds needs a restart" in server.log()

@@ -114,14 +114,14 @@ def test_sigterm_refuses_new_jobs_finishes_short_ones_and_saves_the_rest(serve, 
 
 
 def test_sigterm_does_not_wait_for_ever_on_a_hung_step(serve):
-    server, rpc = serve(config="grace_seconds = 1")
+    server, rpc = serve("fake:step=0.05", config="grace_seconds = 1")
     rpc.wait_for_step(rpc.submit(prompt="[hang]"), 2)
 
     assert server.terminate() == 0
 
 
 def test_no_child_outlives_a_killed_server_even_if_it_hangs(serve):
-    server, rpc = serve(devices="cpu,cpu")
+    server, rpc = serve("fake:step=0.05", devices="cpu,cpu")
     rpc.wait_for_step(rpc.submit(prompt="[hang]"), 2)
     children = server.children()
     children[0].suspend()
