@@ -21,7 +21,12 @@ _T = TypeVar("_T")
 
 _CALLERS_PER_SERVER = 4
 _CALL_SECONDS = 10  # so that a frozen replica is left for another
-_PASSING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+# CANCELLED is what gRPC itself answers to a call that arrives as its server stops.
+_PASSING = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.CANCELLED,
+)
 _SAMPLERS = ("euler", "euler_a", "dpmpp_2m", "unipc", "ddim", "heun")
 _CLASSES = ("premium", "standard", "standard", "background")
 
