@@ -154,6 +154,11 @@ class Limits(Section):
     max_streams: PositiveInt = 20_000
     spec_timeout_seconds: PositiveFloat = 30
 
+    @property
+    def max_request_bytes(self) -> int:
+        """Room above the limit, for base64, and so that most oversized uploads get our message."""
+        return 2 * self.max_upload_bytes + (4 << 20)
+
 
 class Memory(Section):
     device: _Bytes | None = None

@@ -9,7 +9,6 @@ from denoised.v1 import admin_pb2
 from denoised.v1 import images_pb2 as pb
 from denoised_server.api.calls import Context, Serving
 from denoised_server.jobs.admin import Admin
-from denoised_server.jobs.refusals import Reason, Refusal
 
 
 class AdminService:
@@ -42,6 +41,5 @@ class AdminService:
     @asynccontextmanager
     async def _as_admin(self, context: Context) -> AsyncIterator[None]:
         async with self._serving(context) as caller:
-            if not caller.admin:
-                raise Refusal(Reason.NOT_ALLOWED, "this call needs an API key with admin = true")
+            caller.require_admin()
             yield

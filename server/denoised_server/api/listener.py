@@ -87,8 +87,7 @@ def _options(settings: Settings) -> dict[str, int]:
     return {
         # Otherwise a second server would silently share the port.
         "grpc.so_reuseport": 0,
-        # Room above the limit, so that most oversized uploads get our message and not gRPC's.
-        "grpc.max_receive_message_length": 2 * limits.max_upload_bytes + (4 << 20),
+        "grpc.max_receive_message_length": limits.max_request_bytes,
         # Let clients ping every 5 s, even when idle.
         "grpc.http2.min_ping_interval_without_data_ms": 4_000,
         "grpc.keepalive_permit_without_calls": 1,

@@ -1,6 +1,8 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from denoised_server.jobs.refusals import Reason, Refusal
+
 
 @dataclass(frozen=True, slots=True)
 class Caller:
@@ -14,6 +16,10 @@ class Caller:
         if not traceparent:
             return self
         return replace(self, trace=f"{traceparent.strip()[:128]} {(tracestate or '')[:512]}")
+
+    def require_admin(self) -> None:
+        if not self.admin:
+            raise Refusal(Reason.NOT_ALLOWED, "this call needs an API key with admin = true")
 
     def may_see(self, tenant: str) -> bool:
         return self.admin or tenant == self.tenant

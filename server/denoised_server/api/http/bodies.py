@@ -25,8 +25,7 @@ class Body:
     def __init__(self, request: Request, limits: Limits) -> None:
         self._request = request
         self._limits = limits
-        # As for a gRPC message: room above the limit, so that most oversized uploads are named.
-        self._max_bytes = 2 * limits.max_upload_bytes + (4 << 20)
+        self._max_bytes = limits.max_request_bytes
         self.media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
 
     @property

@@ -6,7 +6,6 @@ from starlette.responses import PlainTextResponse, Response
 from denoised_server.api.http.calls import Call
 from denoised_server.api.http.messages import to_fields
 from denoised_server.api.http.responses import json_response
-from denoised_server.jobs.refusals import Reason, Refusal
 from denoised_server.jobs.runtime import Runtime
 
 
@@ -33,6 +32,5 @@ class Probes:
 
 
 async def stats(call: Call) -> Response:
-    if not call.caller.admin:
-        raise Refusal(Reason.NOT_ALLOWED, "this call needs an API key with admin = true")
+    call.caller.require_admin()
     return json_response(to_fields(call.runtime.stats()))
