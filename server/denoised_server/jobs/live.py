@@ -67,6 +67,7 @@ class LiveJob:
         self.callers = 0  # open Generate calls
         self.watchers: list[Watcher] = []
         self.last_event_time = time.monotonic()
+        self.quiet_seconds = 1.0  # between estimates, while it waits
         # Its first commit, which gives what went wrong. None for a job that came from the store.
         self.storing: asyncio.Task[Exception | None] | None = None
         # Set by whoever ends it first. Gives the ended job once that is stored, or None if the

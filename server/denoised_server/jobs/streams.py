@@ -11,6 +11,7 @@ from denoised_server.jobs.dispatcher import Dispatcher
 from denoised_server.jobs.live import LiveJob, as_message
 from denoised_server.jobs.refusals import Reason, Refusal
 from denoised_server.jobs.results import read_chunks
+from denoised_server.jobs.ticker import quiet_seconds
 from denoised_server.jobs.watcher import Watcher
 from denoised_server.store.interface import Store
 
@@ -32,6 +33,7 @@ class Stream:
             self._watcher.put(job.event(snapshot=job.view(estimate)))
             if estimate and job.state != states.RUNNING:
                 self._watcher.put(job.event(waiting=as_message(estimate)))
+                job.quiet_seconds = quiet_seconds(estimate)
             job.watchers.append(self._watcher)
             job.callers += attached
         else:
