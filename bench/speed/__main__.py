@@ -35,7 +35,7 @@ _ROWS = {
 }
 _SPEEDS = ("tuned", "compiled")
 _COMPILED_ROWS = ("mixed", "poisson", "uniform", "single", "full-size")
-_TELEMETRY_ROWS = ("mixed", "generate", "submit")
+_TELEMETRY_ROWS = ("mixed", "generate", "submit-and-run")  # a job is traced as it ends
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -46,7 +46,9 @@ async def mixed(options: Options) -> Report:
         Line(work, "images/s", ours, samples.of(loop, "rate"), 4 if loop == STOCK else None)
         for loop in loops
     ]
-    return Report([*lines, *_against_peers(work, "images/s", sides, samples, "rate", 2)], [note])
+    if options.peers:
+        lines += _against_peers(work, "images/s", sides, samples, "rate", 2)
+    return Report(lines, [note])
 
 
 async def uniform(options: Options) -> Report:
