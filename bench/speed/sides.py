@@ -174,6 +174,9 @@ async def _serve_peer(
                 yield Side(process, setup, stock, partial(_peer_client, peer, port))
             finally:
                 await asyncio.to_thread(process.ask_to_end)
+                # Triton often leaves these behind even so. The spelling is its own.
+                for region in Path("/dev/shm").glob(f"pytrtion{process.popen.pid}-*"):
+                    region.unlink(missing_ok=True)
 
 
 @contextmanager
