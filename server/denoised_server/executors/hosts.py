@@ -47,7 +47,9 @@ class ProcessHost:
                 [sys.executable, "-Pm", "denoised_server.executors.child", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # so that Ctrl-C reaches the server alone, which drains
+                # So that Ctrl-C reaches the server alone, which drains. Not a new session: Linux
+                # shares the CPU by session, and busy children would then starve the event loop.
+                process_group=0,
             )
         self._outbox: SimpleQueue[Blueprint | Command | None] = SimpleQueue()
         self._outbox.put(blueprint)
