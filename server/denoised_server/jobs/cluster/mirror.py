@@ -140,13 +140,16 @@ class Mirror:
             self._let_go(job)
         elif job.id in self.claiming and not job.elsewhere and (is_ours or not shared.replica):
             return
+        # A replica seldom dies of a job, and running alone is slow, so its first death is excused.
+        lease_ran_out = record.attempt > job.attempt
+        is_suspect = record.crashes > (1 if lease_ran_out else 0)
         job.attempt, job.crashes = record.attempt, record.crashes
         if before and record.body != before.record.body and not is_ours:
             self._follow_body(job, view_of(record))
         if shared.replica and not is_ours:
             self._place(job, self.device_id(shared.replica, shared.device), record.state)
         else:
-            self._queue(job)
+            self._queue(job, alone=is_suspect)
             if is_ours:
                 self._archive.save_soon(job)  # gives up a claim that came to nothing
 
@@ -183,11 +186,11 @@ class Mirror:
         if job.watchers and job.state != was:
             job.publish_state(self._dispatcher.estimate(job))
 
-    def _queue(self, job: LiveJob) -> None:
+    def _queue(self, job: LiveJob, *, alone: bool) -> None:
         if job.elsewhere:
             self._vacate(job.id)
             self._shell.change().requeue(job.id, self._shell.now())
-            self._shell.change().run_alone(job.id, job.crashes > 0, self._shell.now())
+            self._shell.change().run_alone(job.id, alone, self._shell.now())
             self._dispatcher.move(job, states.QUEUED)
             job.elsewhere = False
         if job.crashes >= MAX_CRASHES:
