@@ -25,6 +25,7 @@ class Ticket:
     may_be_cancelled: bool = False
     job_id: str = ""  # once acknowledged
     faults: int = 0  # that it has lived through
+    goes_with_lease: bool = False  # it is attached to a call on a replica
 
 
 class Ledger:
@@ -70,7 +71,8 @@ class Ledger:
         if job is None:
             require(False, f"lost: {ticket.job_id} is not in the store")
         elif job.state in _ENDED:
-            excused = job.state == pb.JOB_STATE_CANCELLED and ticket.may_be_cancelled
+            may_go = ticket.may_be_cancelled or (ticket.goes_with_lease and ticket.faults > 0)
+            excused = job.state == pb.JOB_STATE_CANCELLED and may_go
             outcome = f"{pb.JobState.Name(job.state)} {job.error.reason}"
             require(job.state == pb.JOB_STATE_SUCCEEDED or excused, f"lost: {job.id} is {outcome}")
             require(job.id in notified, f"lost: the webhook of {job.id} never came")

@@ -20,6 +20,8 @@ from denoised.v1 import images_pb2 as pb
 _T = TypeVar("_T")
 
 _CALLERS_PER_SERVER = 4
+# What grpc.aio itself raises, as INTERNAL, when a connection dies while a request is being written.
+_BROKEN_WRITE = "Internal error from Core"
 _CALL_SECONDS = 10  # so that a frozen replica is left for another
 # CANCELLED is what gRPC itself answers to a call that arrives as its server stops.
 _PASSING = (
@@ -138,6 +140,8 @@ class Traffic:
                 async for event in stub.Generate(requests, timeout=_CALL_SECONDS):
                     ticket.job_id = event.job_id
                     self.ledger.saw(event.finished, "its Generate call")
+                # A call can outlast its replica's freeze, but its job goes with the lease.
+                ticket.goes_with_lease = not spec.detach and len(self._stubs) > 1
             except grpc.RpcError:
                 ticket.may_be_cancelled = not spec.detach
                 raise
@@ -171,7 +175,7 @@ class Traffic:
             try:
                 return await call(rng.choice(self._stubs))
             except grpc.aio.AioRpcError as error:
-                if error.code() not in _PASSING:
+                if error.code() not in _PASSING and error.details() != _BROKEN_WRITE:
                     raise
             await asyncio.sleep(0.1)
         raise TimeoutError
