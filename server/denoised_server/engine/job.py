@@ -146,6 +146,9 @@ class Job:
 
         @functools.wraps(step)  # pipelines read its signature
         def watched(guided: Any, timestep: Any, noisy: Any, *args: Any, **kwargs: Any) -> Any:
+            if self.task.init_image is None and getattr(scheduler, "begin_index", 0) is None:
+                # Or it looks for its first timestep, and where that repeats it starts a step late.
+                scheduler.set_begin_index(0)
             result = step(guided, timestep, noisy, *args, **kwargs)
             self._clean_latent = functools.partial(clean_latent, scheduler, guided, noisy, result)
             # For a single step PixArt alpha reads a second item, which multistep solvers lack.

@@ -1,11 +1,14 @@
 """Every sampler that a model offers really works on it, and yields its clean latent."""
 
+import shutil
+
+import diffusers
 import pytest
 import torch
 
 from denoised_server.engine.interface import SAMPLERS
 from denoised_server.engine.samplers import clean_latent
-from tests.server.engine.harness import model_of, task
+from tests.server.engine.harness import model_of, run, task
 
 KINDS = ("sd", "sdxl", "sd3", "flux", "schnell", "pixart-sigma", "demo")
 TARGET = torch.randn(1, 4, 4, 4, generator=torch.Generator().manual_seed(0))
@@ -73,3 +76,16 @@ def test_each_sampler_takes_from_one_step_to_the_most_that_is_offered(zoo, kind)
 def test_a_model_offers_the_samplers_that_suit_it(zoo, kind, default, offered):
     info = zoo.info(kind)
     assert (info.sampler, set(info.samplers)) == (default, set(offered))
+
+
+def test_a_schedule_whose_first_timesteps_round_to_the_same_runs_to_its_end(zoo, tmp_path):
+    folder = shutil.copytree(zoo.source("sd").source, tmp_path / "zero-snr")
+    diffusers.EulerDiscreteScheduler(
+        beta_schedule="scaled_linear",
+        beta_end=0.012,
+        prediction_type="v_prediction",
+        rescale_betas_zero_snr=True,
+    ).save_pretrained(folder / "scheduler")
+    engine = zoo.new_engine("sd", source=str(folder))
+    result = run(engine, task("a", "sd", sampler="dpmpp_2m_karras", steps=30))
+    assert result.images("a").shape == (1, 32, 32, 3)
