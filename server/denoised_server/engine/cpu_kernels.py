@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from diffusers.models.activations import GEGLU
+from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
@@ -17,6 +18,9 @@ from torch.nn import functional
 _SMALL_PRODUCT = 1 << 21  # multiplications; below this, oneDNN's set-up costs more than it saves
 _MANY_ROWS = 32
 _SMALL_KERNEL = 1 << 16  # weights; below this, rearranging them costs next to nothing
+# Along one axis of a doubled image, the taps of a kernel that read copies of the same pixel.
+_SAME_PIXEL = torch.tensor([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], dtype=torch.float32)
+_MERGE_TAPS = torch.kron(_SAME_PIXEL, _SAME_PIXEL)
 
 
 def use_cpu_kernels(modules: Iterable[nn.Module]) -> None:
@@ -29,6 +33,8 @@ def use_cpu_kernels(modules: Iterable[nn.Module]) -> None:
             layer.__class__ = _Conv2d
         elif type(layer) is GEGLU and isinstance(layer.proj, nn.Linear):  # and so has no LoRA
             layer.__class__ = _Geglu
+        elif type(layer) is Upsample2D and _doubles_then_convolves(layer):
+            layer.__class__ = _Upsample
 
 
 def keep_freed_memory() -> None:
@@ -44,6 +50,16 @@ def _is_large_and_plain(layer: nn.Conv2d) -> bool:
         layer.weight.numel() >= _SMALL_KERNEL
         and (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
         and not isinstance(layer.padding, str)
+    )
+
+
+def _doubles_then_convolves(layer: Any) -> bool:
+    conv = getattr(layer, "conv", None)
+    return (
+        type(conv) is nn.Conv2d  # and so has no LoRA
+        and (conv.kernel_size, conv.padding, conv.padding_mode) == ((3, 3), (1, 1), "zeros")
+        and layer.interpolate
+        and layer.norm is None
     )
 
 
@@ -110,3 +126,16 @@ class _Conv2d(nn.Conv2d):
         patches = patches.permute(0, 1, 2, 4, 5, 3).flatten(3)
         weight = self.weight.permute(0, 2, 3, 1).flatten(1)
         return _multiply(patches, weight, self.bias).permute(0, 3, 1, 2)
+
+
+class _Upsample(Upsample2D):  # type: ignore[misc]
+    """Doubling an image and a 3×3 convolution are one 4×4 transposed one, at 4/9 of the work."""
+
+    def forward(self, hidden_states: Tensor, output_size: Any = None) -> Any:
+        _, channels, height, width = hidden_states.shape
+        # On a small image, working out the wider kernel takes longer than it saves.
+        if output_size is not None or height * width < 2 * channels:
+            return super().forward(hidden_states, output_size)
+        taps = _MERGE_TAPS @ self.conv.weight.permute(0, 2, 3, 1).flatten(1, 2)
+        kernel = taps.unflatten(1, (4, 4)).permute(3, 0, 1, 2)
+        return functional.conv_transpose2d(hidden_states, kernel, self.conv.bias, 2, 1)

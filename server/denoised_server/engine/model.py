@@ -13,21 +13,19 @@ import torch
 
 from denoised_server.engine.compiling import CompiledDenoiser
 from denoised_server.engine.cpu_kernels import use_cpu_kernels
+from denoised_server.engine.cpu_samplers import use_cpu_samplers
 from denoised_server.engine.description import describe
 from denoised_server.engine.devices import Device
 from denoised_server.engine.families import Family
 from denoised_server.engine.interface import EngineOptions, Mode, ModelSource, Task
+from denoised_server.engine.lean_layers import use_lean_layers
 from denoised_server.engine.loras import Loras
 from denoised_server.engine.previews import Previewer
+from denoised_server.engine.prompt_cache import PromptCache
 from denoised_server.engine.prompts import PromptReader
 from denoised_server.engine.samplers import build_samplers
-from denoised_server.engine.tuning import (
-    PromptCache,
-    decodes_in_batches,
-    fuse_projections,
-    skip_argument_checks,
-    use_channels_last,
-)
+from denoised_server.engine.tuning import decodes_in_batches, fuse_projections, use_channels_last
+from denoised_server.engine.twins import Twins
 from denoised_server.engine.vae import GuardedVae
 from denoised_server.engine.weights import Pipeline, Weights
 
@@ -67,14 +65,18 @@ class Model:
         self.weights = Weights(pipeline, controlnets, source.offload)
         self.weights.detach_from_files(keep_alignment=options.speed == "exact")
         self.fingerprint = self.weights.fingerprint(dtype, options.speed, [*loras], [*controlnets])
+        self.twins: Twins | None = None
         if family and self._tuned:
             if device.torch.type != "mps":
                 use_channels_last(self.weights.modules)
             if family.denoiser == "unet" and not loras:  # fused projections would bypass them
                 fuse_projections(pipeline.unet)
-            skip_argument_checks(self.weights.modules)
+            if family.denoiser == "unet":
+                self.twins = Twins(pipeline.unet, device.torch)
+            use_lean_layers(self.weights.modules)
             if (device.name, dtype, source.offload) == ("cpu", torch.float32, "none"):
                 use_cpu_kernels(self.weights.modules)
+                use_cpu_samplers(self._samplers.values())
         self.host_bytes = self.weights.host_bytes
         self.info = describe(pipeline, family, self._samplers, source, self.weights.device_bytes)
         self.shares_decodes = self._tuned and not self.info.exclusive and decodes_in_batches(vae)

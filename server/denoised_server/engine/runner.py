@@ -3,6 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -190,13 +191,18 @@ class Runner:
 
     def _forward(self, jobs: list[Job], max_rows: int | None) -> list[Any] | Failed:
         first, calls = jobs[0], [job.call for job in jobs if job.call]
+        model = first.model
+        whole = max_rows is None or sum(call.rows for call in calls) <= max_rows
         try:
-            if not first.waits_for_control:
-                first.model.loras.use(first.task.loras)
-                whole = max_rows is None or sum(call.rows for call in calls) <= max_rows
-                if whole and first.model.compiled and (outputs := first.model.compiled.run(calls)):
-                    return outputs
-            return run_together(calls, max_rows, offloaded=first.model.info.exclusive)
+            with ExitStack() as sharing:
+                if not first.waits_for_control:
+                    model.loras.use(first.task.loras)
+                    if whole and model.compiled and (outputs := model.compiled.run(calls)):
+                        return outputs
+                    if whole and model.twins:
+                        sizes = [(job.task.image_count, job.rows) for job in jobs]
+                        sharing.enter_context(model.twins.among(sizes))
+                return run_together(calls, max_rows, offloaded=model.info.exclusive)
         except Exception as error:
             return self._judge(first, Stage.PASS, error)
 

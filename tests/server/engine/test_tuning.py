@@ -1,14 +1,24 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
-from diffusers.models.activations import GEGLU
+from diffusers import Transformer2DModel
+from diffusers.models.resnet import ResnetBlock2D
 
-from denoised_server.engine import cpu_kernels
 from denoised_server.engine.interface import EngineOptions, Failed, Stage, Worked
-from denoised_server.engine.loras import Loras
-from denoised_server.engine.tuning import PromptCache
-from tests.server.engine.harness import difference, finish, model_of, run, start, task
+from denoised_server.engine.lean_layers import use_lean_layers
+from tests.server.engine.harness import (
+    LEFT_HALF,
+    control,
+    difference,
+    finish,
+    model_of,
+    picture,
+    run,
+    start,
+    task,
+)
 
 
 def fused(engine, key):
@@ -25,65 +35,54 @@ def test_fusing_takes_no_more_memory(zoo):
     assert model_of(zoo.engine("sd", "tuned"), "sd").info.size_bytes == zoo.info("sd").size_bytes
 
 
-def test_a_repeated_prompt_is_encoded_once(zoo, before):
-    engine, encoded = zoo.engine("sd", "tuned"), []
-    before(model_of(engine, "sd").pipeline.text_encoder, encoded.append)
-    run(engine, *(task(name, "sd", prompt="said twice", steps=1, guidance=1.0) for name in "ab"))
-    assert len(encoded) == 1
+@pytest.mark.parametrize(("kind", "distinct"), [("sd", 4), ("sdxl", 7)])
+def test_rows_that_differ_only_in_a_prompt_not_yet_read_are_computed_once(
+    zoo, before, floats, kind, distinct
+):
+    engine, rows = zoo.engine(kind, "tuned"), []
+    first_layer = model_of(engine, kind).pipeline.unet.down_blocks[0].resnets[0].conv1
+    before(first_layer, lambda inputs: rows.append(len(inputs)))
+    jobs = [
+        task("a", kind, steps=1, image_count=2),
+        task("b", kind, steps=1, seed=1, guidance=1.0),
+        task("c", kind, steps=1, seed=2, prompt="a red circle"),
+    ]
+    run(engine, *jobs)
+    assert rows == [distinct]
+    for job in jobs:
+        assert difference(floats[job.id], zoo.stock(kind)(job)) < 1e-4
 
 
-def test_the_prompt_cache_drops_the_least_recently_used_beyond_its_size():
-    encoded = []
-
-    def encode(prompt):
-        encoded.append(prompt)
-        return (torch.zeros(10), None)
-
-    cached = PromptCache(Loras(None, {}), max_bytes=80).wrap(encode)
-    for prompt in "abacab":
-        cached(prompt)
-    assert encoded == list("abcb")
+@pytest.mark.parametrize("sampler", ["euler", "dpmpp_2m"])
+@pytest.mark.parametrize("kind", ["sd+", "sdxl+"])
+def test_a_tuned_batch_of_every_task_keeps_its_images(zoo, floats, kind, sampler):
+    text = task("text", kind, steps=5, sampler=sampler)
+    jobs = [
+        text,
+        replace(text, id="image", init_image=picture(1), strength=0.7),
+        replace(text, id="mask", init_image=picture(2), mask=LEFT_HALF, strength=0.9),
+        replace(text, id="control", controls=(control("edges"),)),
+    ]
+    run(zoo.engine(kind, "tuned"), *jobs)
+    for job in jobs:
+        assert difference(floats[job.id], zoo.stock(kind)(job)) < 1e-4, job.id
 
 
 @pytest.mark.parametrize(
-    ("layer", "shape", "is_replaced"),
+    ("layer", "extra"),
     [
-        (torch.nn.Linear(96, 128), (2, 100, 96), True),
-        (torch.nn.Linear(256, 512, bias=False), (20, 256), True),
-        (GEGLU(64, 96), (2, 100, 64), True),
-        (torch.nn.Conv2d(96, 96, 3, padding=1), (2, 96, 4, 7), True),
-        (torch.nn.Conv2d(96, 96, 3, stride=2, padding=1), (1, 96, 9, 6), True),
-        (torch.nn.Conv2d(96, 256, (1, 3), (1, 2), (0, 1), bias=False), (3, 96, 5, 8), True),
-        (torch.nn.Conv2d(256, 256, 1), (2, 256, 20, 12), True),
-        (torch.nn.Conv2d(96, 96, 3, padding=1), (2, 96, 12, 12), False),
-        (torch.nn.Conv2d(96, 96, 3, padding=1, padding_mode="circular"), (2, 96, 4, 4), False),
-        (torch.nn.Conv2d(96, 96, 3, padding=2, dilation=2), (2, 96, 4, 4), False),
+        (ResnetBlock2D(in_channels=8, temb_channels=6, groups=2), torch.randn(2, 6)),
+        (ResnetBlock2D(in_channels=8, out_channels=4, temb_channels=None, groups=2), None),
+        (Transformer2DModel(2, 4, 8, norm_num_groups=2), None),
+        (Transformer2DModel(2, 4, 8, norm_num_groups=2, use_linear_projection=True), None),
     ],
 )
-def test_cpu_kernels_compute_what_the_stock_layers_do(layer, shape, is_replaced, monkeypatch):
-    products, multiply = [], cpu_kernels._multiply
-    monkeypatch.setattr(cpu_kernels, "_multiply", lambda *a: products.append(a) or multiply(*a))
-    fast, inputs = copy.deepcopy(layer), torch.randn(shape)
-    cpu_kernels.use_cpu_kernels([fast])
+def test_lean_layers_compute_what_the_stock_ones_do_and_leave_their_input(layer, extra):
+    lean, inputs = copy.deepcopy(layer), torch.randn(2, 8, 3, 5)
+    use_lean_layers([lean])
+    assert type(lean) is not type(layer)
     with torch.no_grad():
-        torch.testing.assert_close(fast(inputs), layer(inputs))
-    assert bool(products) == (is_replaced and torch.backends.mkl.is_available())
-
-
-def test_cpu_kernels_compile_once_for_every_batch_size(tmp_path, monkeypatch):
-    """Through Inductor. One product needs no C++, and so takes seconds."""
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    layer = torch.nn.Linear(256, 512)
-    expected = copy.deepcopy(layer)
-    cpu_kernels.use_cpu_kernels([layer])
-    compiled = torch.compile(layer, fullgraph=True, dynamic=False)
-    with torch.inference_mode():
-        few, many = torch.randn(2, 256), torch.randn(64, 256)
-        torch._dynamo.mark_dynamic(
-            few, 0, min=2, max=64
-        )  # fails if the code needs a narrower range
-        for inputs in (few, many):
-            torch.testing.assert_close(compiled(inputs), expected(inputs))
+        torch.testing.assert_close(lean(inputs, extra), layer(inputs, extra))
 
 
 def test_a_tuned_model_that_is_offloaded_layer_by_layer_draws_the_same(zoo, floats):
