@@ -16,6 +16,7 @@ from denoised_server.engine.interface import (
     Finished,
     ModelError,
     ModelInfo,
+    Previewed,
     Report,
     Stage,
     Stepped,
@@ -59,7 +60,9 @@ def _is_routine(report: Report) -> bool:
     """Whether another pass like it comes next."""
     if isinstance(report, Worked):
         return report.stage is Stage.PASS
-    return isinstance(report, Stepped) and report.step < report.total_steps
+    if isinstance(report, Stepped):
+        return report.step < report.total_steps
+    return isinstance(report, Previewed)
 
 
 class _Executor:
