@@ -1,6 +1,7 @@
 """The server's life, from its first check to its exit."""
 
 import asyncio
+import gc
 import logging
 import signal
 import time
@@ -26,11 +27,14 @@ from denoised_server.tasks import Tasks
 _log = logging.getLogger(__name__)
 
 _SAVING_SHARE = 0.4  # of the grace period; the rest is for jobs that can finish in it
+# At Python's 700, a growing queue spends a tenth of its time in collections that free nothing.
+_OBJECTS_PER_COLLECTION = 10_000
 
 
 def run(settings: CurrentSettings, engine: str) -> None:
     """Serve until told to stop. Raises OperatorError if the server cannot start."""
     configure_logs(settings().log_level, settings().log_format)
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     tracing = start_tracing()
     try:
         uvloop.run(_App(settings, engine, tracing).run())

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 
 from denoised.v1 import images_pb2 as pb
 from denoised_scheduler.values import QueueFull, WouldMissDeadline
+from denoised_server.bursts import Gate
 from denoised_server.jobs import plans, refusals, validation
 from denoised_server.jobs.archive import Archive
 from denoised_server.jobs.callers import Caller
@@ -31,6 +32,7 @@ from denoised_server.tasks import Tasks
 from denoised_server.times import set_seconds
 
 _KEY_TRIES = 4
+_FLOOD = 2  # first commits on their way at once
 _UPLOADS_AT_ONCE = 16  # of the largest size, waiting in memory for a decoder
 
 
@@ -83,6 +85,8 @@ class Intake:
         # Few threads, because one photo can take hundreds of megabytes while it is decoded.
         self._decoders = ThreadPoolExecutor(2, "uploads")
         self._undecoded_bytes = 0
+        self._uncommitted = 0
+        self._gate = Gate()
 
     def check_open(self) -> None:
         if self.closed:
@@ -100,6 +104,9 @@ class Intake:
         A caller that is cancelled in here leaves no undetached job behind.
         """
         validation.check_lengths(sent, self._settings().limits)
+        if self._uncommitted >= _FLOOD or self._gate.is_holding:
+            # Taken in together, jobs share a decision and a commit, and find the CPU's caches warm.
+            await self._gate.wait()
         if not (key := sent.idempotency_key):
             return await self._create(caller, sent, b"", detach)
         if sent.init_image or sent.controls:
@@ -192,11 +199,14 @@ class Intake:
         return job
 
     async def _insert(self, job: LiveJob, files: Mapping[str, bytes]) -> Exception | None:
+        self._uncommitted += 1
         try:
             await self._archive.insert(job, files, self._caps(job.tenant))
         except (StoreUnavailable, KeyTaken, CapReached) as problem:
             self._dispatcher.end(job, None)
             return _full(problem) if isinstance(problem, CapReached) else problem
+        finally:
+            self._uncommitted -= 1
         self._monitor.accepted(job.spec)
         return None
 

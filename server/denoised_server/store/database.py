@@ -8,14 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from denoised_server.bursts import LULL_SECONDS, until_lull
 from denoised_server.store.migrations import migrate
 from denoised_server.store.records import StoreUnavailable
 
 Statement = tuple[str, Sequence[Any]]
 _Write = tuple[Sequence[Statement], asyncio.Future[int]]
-
-_GATHER_SECONDS = 0.002
-_GATHER_ROUNDS = 8
 
 
 class Database:
@@ -65,20 +63,12 @@ class Database:
 
     async def _commit_waiting(self) -> None:
         while self._waiting:
-            if time.monotonic() - self._committed_at < _GATHER_SECONDS:
-                await self._gather()
+            if time.monotonic() - self._committed_at < LULL_SECONDS:
+                await until_lull(lambda: len(self._waiting))  # or a fast disk commits them singly
             group, self._waiting = self._waiting, []
             await self._commit_group(group)
             self._committed_at = time.monotonic()
         self._committing = None
-
-    async def _gather(self) -> None:
-        """gRPC admits one call a turn of the loop, so a fast disk would commit a flood singly."""
-        for _ in range(_GATHER_ROUNDS):
-            before = len(self._waiting)
-            await asyncio.sleep(_GATHER_SECONDS)
-            if len(self._waiting) == before:
-                return
 
     async def _commit_group(self, group: list[_Write]) -> None:
         try:
