@@ -17,10 +17,10 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -29,11 +29,15 @@ import psutil
 from numpy.typing import NDArray
 
 import denoised
+from bench.speed.results import Line, Report, Samples, Series, markdown
+from bench.speed.traffic import Request, unseen
 from denoised_server.engine.interface import Speed
 from tests.support.server import Server
 
 PROMPT = "a lighthouse at dusk"
 GUIDANCE = 7.5
+STOCK = "stock pipeline"
+MOST_LEVELS = 2  # of 255, between an image and the stock pipeline's
 
 Picture = NDArray[np.uint8]
 
@@ -49,24 +53,23 @@ class Work:
 class Side:
     name: str
     pid: int
-    draw: Callable[[range], list[Picture]]  # one job a seed, all at once
-    seeds: range = range(1)
-    seconds: list[float] = field(default_factory=list)
+    draw: Callable[[Sequence[int]], list[Picture]]  # one job a seed, all at once
     peak_bytes: int = 0
-    pictures: list[Picture] = field(default_factory=list)
 
-    def measure(self) -> None:
-        done = threading.Event()
+    def measure(self, seeds: Sequence[int], samples: Samples) -> list[Picture]:
+        done, self.peak_bytes = threading.Event(), 0
         sampler = threading.Thread(target=self._sample_memory, args=(done,))
         sampler.start()
         began = time.perf_counter()
         try:
-            self.pictures = self.draw(self.seeds)
-            self.seconds.append((time.perf_counter() - began) / len(self.seeds))
+            pictures = self.draw(seeds)
+            seconds = (time.perf_counter() - began) / len(seeds)
         finally:
             done.set()
             sampler.join()
-        print(f"{self.name}: {self.seconds[-1]:.1f} s an image", file=sys.stderr)
+        print(f"{self.name}: {seconds:.1f} s an image", file=sys.stderr)
+        samples.add(self.name, rate=60 / seconds, gib=self.peak_bytes / 2**30)
+        return pictures
 
     def _sample_memory(self, done: threading.Event) -> None:
         process = psutil.Process(self.pid)
@@ -119,7 +122,7 @@ def _stock_pipeline(work: Work) -> Any:
     return pipeline
 
 
-def _draw_with_stock(work: Work, seeds: range) -> list[Picture]:
+def _draw_with_stock(work: Work, seeds: Sequence[int]) -> list[Picture]:
     import torch
 
     draw = functools.partial(
@@ -142,15 +145,15 @@ def _child() -> ProcessPoolExecutor:
 def stock_side(work: Work) -> Iterator[Side]:
     with _child() as child:
 
-        def draw(seeds: range) -> list[Picture]:
+        def draw(seeds: Sequence[int]) -> list[Picture]:
             return child.submit(_draw_with_stock, work, seeds).result()
 
-        draw(range(0))
-        yield Side("stock", child.submit(os.getpid).result(), draw)
+        draw([])
+        yield Side(STOCK, child.submit(os.getpid).result(), draw)
 
 
 @contextmanager
-def served_side(work: Work, speed: Speed, max_batch_size: int) -> Iterator[Side]:
+def served_side(work: Work, speed: Speed, max_batch_size: int, notes: list[str]) -> Iterator[Side]:
     config = f"""
         speed = "{speed}"
         scheduler.max_batch_size = {max_batch_size}
@@ -168,33 +171,56 @@ def served_side(work: Work, speed: Speed, max_batch_size: int) -> Iterator[Side]
             time.sleep(0.5)
         client = stack.enter_context(denoised.Client(server.url))
 
-        def draw(seeds: range) -> list[Picture]:
+        def draw(seeds: Sequence[int]) -> list[Picture]:
             with ThreadPoolExecutor(len(seeds)) as threads:
                 jobs = list(threads.map(generate, seeds))
             if len(jobs) > 1:
                 mean = statistics.mean(job.timings.mean_batch_size for job in jobs)
-                print(f"{len(jobs)} jobs at once ran in batches of {mean:.1f} on average")
+                notes.append(f"{len(jobs)} `{speed}` jobs at once had a mean batch of {mean:.1f}.")
             return [np.asarray(job.image.to_pil()) for job in jobs]
 
         def generate(seed: int) -> denoised.Job:
-            return client.generate(PROMPT, seed=seed, sampler="euler", guidance_scale=GUIDANCE)
+            request = unseen(Request(PROMPT, seed, work.steps, GUIDANCE, "euler"))
+            return client.generate(
+                request.prompt, seed=seed, sampler=request.sampler, guidance_scale=GUIDANCE
+            )
 
-        yield Side(speed, server.process.pid, draw)
+        yield Side(f"`{speed}`", server.process.pid, draw)
         if "falls back" in server.log():
             raise SystemExit(f"these figures are not of compiled code:\n{server.log()}")
 
 
-def report(stock: Side, sides: list[Side]) -> None:
-    print(f"{'':16}{'s an image':>11}{'range':>14}{'speed':>8}{'peak GiB':>10}{'from stock':>12}")
-    for side in (stock, *sides):
-        median = statistics.median(side.seconds)
-        spread = f"{min(side.seconds):.1f}-{max(side.seconds):.1f}"
-        difference = np.abs(side.pictures[0].astype(int) - stock.pictures[0]).max()
-        print(
-            f"{side.name:16}{median:11.1f}{spread:>14}"
-            f"{statistics.median(stock.seconds) / median:7.2f}×"
-            f"{side.peak_bytes / 2**30:10.2f}{difference:8}/255"
-        )
+def compare(work: Work, speeds: Sequence[Speed], rounds: int, together: int) -> Report:
+    samples, notes, differences = Samples(), list[str](), list[int]()
+    expected: list[Picture] = []
+
+    def measure(side: Side, seeds: Sequence[int]) -> None:
+        for seed, picture in zip(seeds, side.measure(seeds, samples), strict=True):
+            differences.append(np.abs(picture.astype(int) - expected[seed]).max())
+            if differences[-1] > MOST_LEVELS:
+                raise SystemExit(f"{side.name} is {differences[-1]}/255 off the stock pipeline")
+
+    with ExitStack() as stack:
+        stock = stack.enter_context(stock_side(work))
+        served = [stack.enter_context(served_side(work, s, together, notes)) for s in speeds]
+        for seed in range(rounds):
+            expected += stock.measure([seed], samples)
+            for side in served:
+                measure(side, [seed])
+        crowds = [replace(side, name=f"{together} jobs, {side.name}") for side in served]
+        for crowd in crowds if together > 1 else ():
+            measure(crowd, [job % rounds for job in range(together)])
+
+    title, lines = f"Full-size SD 1.5, {work.size} px, {work.steps} steps", []
+    for side, crowd in zip(served, crowds, strict=True):
+        for unit, name, goal in (("images/min", "rate", 1.2), ("peak GiB", "gib", None)):
+            alone = samples.of(side.name, name)
+            lines.append(Line(title, unit, alone, samples.of(STOCK, name), goal))
+            if together > 1:
+                one_job = Series("one job", [alone.median])
+                lines.append(Line(title, unit, samples.of(crowd.name, name), one_job))
+    notes.append(f"{title}: {len(differences)} images, at most {max(differences)}/255 off.")
+    return Report(lines, notes)
 
 
 def main() -> None:
@@ -205,30 +231,18 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--speed", action="append", choices=get_args(Speed), help="may be repeated")
     parser.add_argument("--together", type=int, default=1, help="then send this many jobs at once")
+    parser.add_argument("--save", type=Path, help="write the results here, as JSON")
     options = parser.parse_args()
     work = Work(options.folder.resolve(), options.size, options.steps)
     if not (work.folder / "model_index.json").exists():
         with _child() as child:
             child.submit(build, work.folder).result()
 
-    with ExitStack() as stack:
-        stock = stack.enter_context(stock_side(work))
-        served = [
-            stack.enter_context(served_side(work, speed, options.together))
-            for speed in options.speed or ["tuned"]
-        ]
-        for _ in range(options.rounds):
-            for side in (stock, *served):
-                side.measure()
-        crowds = [
-            Side(f"{side.name} × {options.together}", side.pid, side.draw, range(options.together))
-            for side in served
-            if options.together > 1
-        ]
-        for side in crowds:
-            side.measure()
-        print(f"{work.size} px, {work.steps} steps, float32 on the CPU")
-        report(stock, served + crowds)
+    report = compare(work, options.speed or ["tuned"], options.rounds, options.together)
+    if options.save:
+        report.save(options.save)
+    else:
+        print(markdown([report]))
 
 
 if __name__ == "__main__":
