@@ -16,7 +16,6 @@ from denoised_server.engine.interface import (
     Finished,
     ModelError,
     ModelInfo,
-    Previewed,
     Report,
     Stage,
     Stepped,
@@ -60,9 +59,7 @@ def _is_routine(report: Report) -> bool:
     """Whether another pass like it comes next."""
     if isinstance(report, Worked):
         return report.stage is Stage.PASS
-    if isinstance(report, Stepped):
-        return report.step < report.total_steps
-    return isinstance(report, Previewed)
+    return isinstance(report, Stepped) and report.step < report.total_steps
 
 
 class _Executor:
