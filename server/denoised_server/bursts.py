@@ -36,4 +36,5 @@ class Gate:
     async def _open_at_lull(self) -> None:
         await until_lull(lambda: self._arrivals)
         self._open.set()
+        await asyncio.sleep(0)  # so that no newcomer overtakes them
         self._open, self._opening = asyncio.Event(), None

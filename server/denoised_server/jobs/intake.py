@@ -204,7 +204,9 @@ class Intake:
             await self._archive.insert(job, files, self._caps(job.tenant))
         except (StoreUnavailable, KeyTaken, CapReached) as problem:
             self._dispatcher.end(job, None)
-            return _full(problem) if isinstance(problem, CapReached) else problem
+            if isinstance(problem, CapReached):
+                return _full(problem)
+            return problem.with_traceback(None)  # or the job and its files would be a cycle
         finally:
             self._uncommitted -= 1
         self._monitor.accepted(job.spec)
