@@ -69,11 +69,11 @@ class Model:
         if family and self._tuned:
             if device.torch.type != "mps":
                 use_channels_last(self.weights.modules)
+                use_lean_layers(self.weights.modules)
             if family.denoiser == "unet" and not loras:  # fused projections would bypass them
                 fuse_projections(pipeline.unet)
             if family.denoiser == "unet":
                 self.twins = Twins(pipeline.unet, device.torch)
-            use_lean_layers(self.weights.modules)
             if (device.name, dtype, source.offload) == ("cpu", torch.float32, "none"):
                 use_cpu_kernels(self.weights.modules)
                 use_cpu_samplers(self._samplers.values())

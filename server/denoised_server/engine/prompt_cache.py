@@ -41,7 +41,9 @@ class PromptCache:
                 return self._put(key, encode_prompt(**arguments))
             # Unguided, a pipeline leaves the places of the negative prompt empty.
             own = encode_prompt(**arguments | {_GUIDED: False})
-            return tuple(old if new is None else new for new, old in zip(own, earlier, strict=True))
+            pairs = list(zip(own, earlier, strict=True))
+            self._put(key, tuple(old if new is None else None for new, old in pairs))
+            return tuple(old if new is None else new for new, old in pairs)
 
         @functools.wraps(encode_prompt)
         def cached(*args: object, **kwargs: object) -> Embeddings:
@@ -61,8 +63,8 @@ class PromptCache:
         return self._entries.get(key)
 
     def _put(self, key: bytes, embeddings: Embeddings) -> Embeddings:
+        self._bytes += _size(embeddings) - _size(self._entries.get(key, ()))
         self._entries[key] = embeddings
-        self._bytes += _size(embeddings)
         while self._bytes > self._max_bytes or len(self._entries) > _MOST_ENTRIES:
             self._bytes -= _size(self._entries.popitem(last=False)[1])
         return embeddings

@@ -38,8 +38,8 @@ def test_jobs_with_other_prompts_share_a_negative_prompt(zoo, before, floats, ki
     second = replace(first, id="b", prompt="two dogs")
     run(engine, first)
     before(model.pipeline.text_encoder, encoded.append)
-    run(engine, second)
-    assert len(encoded) == 1
+    run(engine, replace(first, prompt="a bird"), second)
+    assert len(encoded) == 2
     assert difference(floats["b"], zoo.stock(kind)(second)) < 1e-4
 
 
