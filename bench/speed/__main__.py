@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--rounds", "turns that each side takes", 3, _positive)
     flag("--jobs", "images in one turn", 128, _positive)
     flag("--calls", "calls in one turn of an overhead row, and open streams", 10_000, _positive)
-    flag("--window", "seconds for which each length of queue is watched", 4, _seconds)
+    flag("--window", "seconds for which each length of queue is watched", 10, _seconds)
     parser.add_argument(
         "--telemetry",
         action="store_true",
