@@ -34,7 +34,9 @@ class Gate:
         await self._open.wait()
 
     async def _open_at_lull(self) -> None:
-        await until_lull(lambda: self._arrivals)
-        self._open.set()
-        await asyncio.sleep(0)  # so that no newcomer overtakes them
-        self._open, self._opening = asyncio.Event(), None
+        while self._arrivals:
+            await until_lull(lambda: self._arrivals)
+            self._open.set()
+            self._open, self._arrivals = asyncio.Event(), 0
+            await asyncio.sleep(0)  # whoever arrives before they are through must not overtake them
+        self._opening = None

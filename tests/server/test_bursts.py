@@ -20,6 +20,22 @@ async def test_a_gate_holds_callers_and_then_lets_them_through_in_order():
     assert not gate.is_holding
 
 
+async def test_nobody_overtakes_those_whom_the_gate_is_letting_through():
+    gate, passed = Gate(), []
+
+    async def arrive(number):
+        if number == 0 or gate.is_holding:
+            await gate.wait()
+        passed.append(number)
+
+    callers = []
+    while not passed:  # one a turn, as gRPC admits them
+        callers.append(asyncio.create_task(arrive(len(callers))))
+        await asyncio.sleep(0)
+    await asyncio.gather(*callers)
+    assert passed == list(range(len(callers)))
+
+
 async def test_a_caller_who_leaves_the_gate_strands_nobody():
     gate = Gate()
     first, second = (asyncio.create_task(gate.wait()) for _ in range(2))
