@@ -70,10 +70,10 @@ class Model:
             if device.torch.type != "mps":
                 use_channels_last(self.weights.modules)
                 use_lean_layers(self.weights.modules)
-            if family.denoiser == "unet" and not loras:  # fused projections would bypass them
-                fuse_projections(pipeline.unet)
             if family.denoiser == "unet":
                 self.twins = Twins(pipeline.unet, device.torch)
+                if not loras:  # fused projections would bypass them
+                    fuse_projections(pipeline.unet)
             if (device.name, dtype, source.offload) == ("cpu", torch.float32, "none"):
                 use_cpu_kernels(self.weights.modules)
                 use_cpu_samplers(self._samplers.values())
