@@ -3,8 +3,8 @@
 import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -192,17 +192,19 @@ class Runner:
     def _forward(self, jobs: list[Job], max_rows: int | None) -> list[Any] | Failed:
         first, calls = jobs[0], [job.call for job in jobs if job.call]
         model = first.model
-        whole = max_rows is None or sum(call.rows for call in calls) <= max_rows
+        eager = partial(run_together, calls, max_rows, offloaded=model.info.exclusive)
         try:
-            with ExitStack() as sharing:
-                if not first.waits_for_control:
-                    model.loras.use(first.task.loras)
-                    if whole and model.compiled and (outputs := model.compiled.run(calls)):
-                        return outputs
-                    if whole and model.twins:
-                        sizes = [(job.task.image_count, job.rows) for job in jobs]
-                        sharing.enter_context(model.twins.among(sizes))
-                return run_together(calls, max_rows, offloaded=model.info.exclusive)
+            if first.waits_for_control:
+                return eager()
+            model.loras.use(first.task.loras)
+            if max_rows is not None and sum(call.rows for call in calls) > max_rows:
+                return eager()
+            if model.compiled and (outputs := model.compiled.run(calls)):
+                return outputs
+            if model.twins is None:
+                return eager()
+            with model.twins.among([(job.task.image_count, job.rows) for job in jobs]):
+                return eager()
         except Exception as error:
             return self._judge(first, Stage.PASS, error)
 
