@@ -29,7 +29,9 @@ import psutil
 from numpy.typing import NDArray
 
 import denoised
+from bench.speed.errors import BenchError
 from bench.speed.results import Line, Report, Samples, Series, markdown
+from bench.speed.stock import Judge
 from bench.speed.traffic import Request, unseen
 from denoised_server.engine.interface import Speed
 from tests.support.server import Server
@@ -37,7 +39,6 @@ from tests.support.server import Server
 PROMPT = "a lighthouse at dusk"
 GUIDANCE = 7.5
 STOCK = "stock pipeline"
-MOST_LEVELS = 2  # of 255, between an image and the stock pipeline's
 
 Picture = NDArray[np.uint8]
 
@@ -47,6 +48,9 @@ class Work:
     folder: Path
     size: int
     steps: int
+
+    def request(self, seed: int) -> Request:
+        return Request(PROMPT, seed, self.steps, GUIDANCE, "euler")
 
 
 @dataclass(slots=True)
@@ -180,7 +184,7 @@ def served_side(work: Work, speed: Speed, max_batch_size: int, notes: list[str])
             return [np.asarray(job.image.to_pil()) for job in jobs]
 
         def generate(seed: int) -> denoised.Job:
-            request = unseen(Request(PROMPT, seed, work.steps, GUIDANCE, "euler"))
+            request = unseen(work.request(seed))
             return client.generate(
                 request.prompt, seed=seed, sampler=request.sampler, guidance_scale=GUIDANCE
             )
@@ -191,20 +195,17 @@ def served_side(work: Work, speed: Speed, max_batch_size: int, notes: list[str])
 
 
 def compare(work: Work, speeds: Sequence[Speed], rounds: int, together: int) -> Report:
-    samples, notes, differences = Samples(), list[str](), list[int]()
-    expected: list[Picture] = []
+    samples, notes, judge = Samples(), list[str](), Judge("float32")
 
     def measure(side: Side, seeds: Sequence[int]) -> None:
         for seed, picture in zip(seeds, side.measure(seeds, samples), strict=True):
-            differences.append(np.abs(picture.astype(int) - expected[seed]).max())
-            if differences[-1] > MOST_LEVELS:
-                raise SystemExit(f"{side.name} is {differences[-1]}/255 off the stock pipeline")
+            judge.check(side.name, work.request(seed), picture)
 
     with ExitStack() as stack:
         stock = stack.enter_context(stock_side(work))
         served = [stack.enter_context(served_side(work, s, together, notes)) for s in speeds]
         for seed in range(rounds):
-            expected += stock.measure([seed], samples)
+            [judge.references[work.request(seed)]] = stock.measure([seed], samples)
             for side in served:
                 measure(side, [seed])
         crowds = [replace(side, name=f"{together} jobs, {side.name}") for side in served]
@@ -219,7 +220,7 @@ def compare(work: Work, speeds: Sequence[Speed], rounds: int, together: int) -> 
             if together > 1:
                 one_job = Series("one job", [alone.median])
                 lines.append(Line(title, unit, samples.of(crowd.name, name), one_job))
-    notes.append(f"{title}: {len(differences)} images, at most {max(differences)}/255 off.")
+    notes.append(f"{title}: {judge.summary()}.")
     return Report(lines, notes)
 
 
@@ -238,7 +239,10 @@ def main() -> None:
         with _child() as child:
             child.submit(build, work.folder).result()
 
-    report = compare(work, options.speed or ["tuned"], options.rounds, options.together)
+    try:
+        report = compare(work, options.speed or ["tuned"], options.rounds, options.together)
+    except BenchError as error:
+        sys.exit(f"error: {error}")
     if options.save:
         report.save(options.save)
     else:
